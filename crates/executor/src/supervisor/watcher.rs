@@ -120,10 +120,10 @@ impl Watcher<'_> {
             self.recorder.check_oom(cgroup);
         }
         if !self.processes.is_empty() {
-            self.peak.observe(
-                self.usage_meter.memory(&self.processes),
-                self.usage_meter.process_set.counters().and_then(Cgroup::charged_peak_bytes),
-            );
+            // As in `UsageTotals::check_memory`, the charged peak must be read first.
+            let counters = self.usage_meter.process_set.counters();
+            let charged_peak = counters.and_then(Cgroup::charged_peak_bytes);
+            self.peak.observe(self.usage_meter.memory(&self.processes), charged_peak);
         }
     }
 

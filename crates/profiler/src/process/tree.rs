@@ -7,7 +7,7 @@ use std::path::Path;
 
 use procfs::FromRead;
 use procfs::process::Stat;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 use super::{MemoryUsage, fd_cache, parse_field, read_kernel_file};
 
@@ -48,6 +48,13 @@ pub fn pids_in_cgroup(cgroup: &Path) -> Vec<i32> {
         dirs.extend(inner.map(|entry| (entry.path(), depth + 1)));
     }
     pids
+}
+
+/// Whether SIGKILL is ending the process. A process frees its memory long before it can be reaped, so
+/// its size does not show that it was the one killed for memory.
+pub fn is_being_killed(process: &Stat) -> bool {
+    let sigkill = Signal::KILL.as_raw();
+    process.signal & (1 << (sigkill - 1)) != 0 || process.exit_code == Some(sigkill)
 }
 
 /// The process's start time on the boot-time clock.

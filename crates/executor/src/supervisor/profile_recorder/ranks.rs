@@ -40,9 +40,18 @@ struct RankRoot {
     /// scan, which is safe because the pid cannot be reused until the supervisor reaps it.
     started: Option<u64>,
     is_task: bool,
+    /// Whether SIGKILL was ending one of the rank's processes at the last scan.
+    is_being_killed: bool,
     /// A pidfd that becomes readable when the process dies. This distinguishes an out-of-memory
     /// victim from the ranks that `mpirun` kills next.
     pidfd: Option<OwnedFd>,
+}
+
+impl RankRoot {
+    fn new(rank: u32) -> Self {
+        let usage = RankUsage { rank, ..RankUsage::default() };
+        Self { usage, started: None, is_task: false, is_being_killed: false, pidfd: None }
+    }
 }
 
 #[derive(Default)]
@@ -83,8 +92,7 @@ impl RankTracker {
     }
 
     pub(super) fn add_task(&mut self, pid: i32, rank: u32, mpi: MpiSupport) {
-        let usage = RankUsage { rank, ..RankUsage::default() };
-        self.roots.insert(pid, RankRoot { usage, started: None, is_task: true, pidfd: None });
+        self.roots.insert(pid, RankRoot { is_task: true, ..RankRoot::new(rank) });
         self.note_launcher(rank, |family| mpi.serves(family));
     }
 
@@ -151,11 +159,10 @@ impl RankTracker {
                         continue;
                     };
                     self.note_launcher(rank, |one| launcher.is_none_or(|known| known == one));
-                    let usage = RankUsage { rank, ..RankUsage::default() };
                     let pidfd = tree::pidfd(pid);
                     self.roots.insert(
                         pid,
-                        RankRoot { usage, started: Some(key.1), is_task: false, pidfd },
+                        RankRoot { started: Some(key.1), pidfd, ..RankRoot::new(rank) },
                     );
                     pid
                 }
@@ -169,15 +176,18 @@ impl RankTracker {
         };
         let ranked = processes.into_iter().map(|process| (rank(process.pid), process));
         let ranked = ranked.map(|(rank, process)| (process, rank)).collect();
-        let gone = self.roots.extract_if(|pid, RankRoot { usage, is_task, .. }| {
-            let processes = members.get(pid).map_or(&[][..], Vec::as_slice);
-            usage.cpu_seconds = usage.cpu_seconds.max(tree::cpu_usec_of(processes) as f64 / 1e6);
-            usage.memory_peak_bytes =
-                usage.memory_peak_bytes.max(tree::memory(processes).unreclaimable());
-            // A process releases its memory before it becomes a zombie.
-            !*is_task
-                && processes.first().is_none_or(|root| root.vsize == 0 && root.num_threads == 1)
-        });
+        let gone =
+            self.roots.extract_if(|pid, RankRoot { usage, is_task, is_being_killed, .. }| {
+                let processes = members.get(pid).map_or(&[][..], Vec::as_slice);
+                *is_being_killed = processes.iter().any(tree::is_being_killed);
+                usage.cpu_seconds =
+                    usage.cpu_seconds.max(tree::cpu_usec_of(processes) as f64 / 1e6);
+                usage.memory_peak_bytes =
+                    usage.memory_peak_bytes.max(tree::memory(processes).unreclaimable());
+                // A process releases its memory before it becomes a zombie.
+                !*is_task
+                    && processes.first().is_none_or(|root| root.vsize == 0 && root.num_threads == 1)
+            });
         for (pid, root) in gone.collect::<Vec<_>>() {
             let dying = members.get(&pid).and_then(|processes| processes.first());
             self.unranked.extend(dying.map(image));
@@ -190,7 +200,11 @@ impl RankTracker {
     pub(crate) fn oom_victim(&self) -> Option<u32> {
         let ended =
             self.just_ended.iter().map(|(was_killed, usage)| (1 + u8::from(*was_killed), usage));
-        let all = ended.chain(self.roots.values().map(|root| (0, &root.usage)));
+        // `mpirun` kills the other ranks next, so dying is no more evidence for one of its ranks
+        // than having died.
+        let dying =
+            |root: &RankRoot| if root.is_being_killed { 1 + u8::from(root.is_task) } else { 0 };
+        let all = ended.chain(self.roots.values().map(|root| (dying(root), &root.usage)));
         all.max_by_key(|(evidence, usage)| (*evidence, usage.memory_peak_bytes))
             .map(|(_, usage)| usage.rank)
     }
@@ -251,7 +265,7 @@ mod tests {
         let (mut supervisor, pid) = spawn_supervisor_with_rank("sleep 1");
         let mut ranks = RankTracker::default();
         let usage = RankUsage { rank: 7, cpu_seconds: 50.0, ..RankUsage::default() };
-        ranks.roots.insert(pid, RankRoot { usage, started: Some(0), is_task: false, pidfd: None });
+        ranks.roots.insert(pid, RankRoot { usage, started: Some(0), ..RankRoot::new(7) });
         ranks.note_launcher(7, |_| true);
 
         let seen = [(); 2].map(|()| rank_of(&mut ranks, &supervisor, pid));
@@ -269,6 +283,31 @@ mod tests {
         let seen: HashSet<_> = (0..1000).map(|_| rank_of(&mut ranks, &supervisor, pid)).collect();
         supervisor.wait().expect("it ends");
         assert_eq!(seen, HashSet::from([Some(3)]));
+    }
+
+    #[test]
+    fn a_killed_task_is_the_victim_before_it_is_reaped() {
+        let mut ranks = RankTracker::default();
+        let mut tasks = [0, 1].map(|rank| {
+            let task = Command::new("sleep").arg("600").spawn().expect("sleep starts");
+            ranks.add_task(task.id() as i32, rank, MpiSupport::default());
+            task
+        });
+        let survivor = ranks.roots.get_mut(&(tasks[0].id() as i32)).expect("it was added");
+        survivor.usage.memory_peak_bytes = 1 << 30;
+        tasks[1].kill().expect("it is running");
+        let stats = |tasks: &[Child]| {
+            Vec::from_iter(tasks.iter().filter_map(|task| tree::stat(task.id() as i32)))
+        };
+        while stats(&tasks)[1].state != 'Z' {
+            std::thread::yield_now();
+        }
+
+        ranks.scan(stats(&tasks));
+        for task in &mut tasks {
+            task.kill().and_then(|()| task.wait()).expect("it ends");
+        }
+        assert_eq!(ranks.oom_victim(), Some(1));
     }
 
     #[test]

@@ -70,7 +70,7 @@ struct LiveStep {
     /// The usage of the tasks that have ended, and the peak of all tasks together.
     usage: StepUsage,
     has_failed: bool,
-    /// Whether SIGKILL has ended a task since the last check.
+    /// Whether SIGKILL has ended a task, or was seen ending one of its processes, since the last check.
     was_just_killed: bool,
 }
 
@@ -92,6 +92,7 @@ impl LiveStep {
                 // The task's memory is still a copy of the supervisor's.
                 continue;
             }
+            self.was_just_killed |= processes.iter().any(tree::is_being_killed);
             let (memory, peak_bytes) = memory_and_peak(processes);
             task.cpu_seconds = task.cpu_seconds.max(tree::cpu_usec_of(processes) as f64 / 1e6);
             task.peak_bytes = task.peak_bytes.max(peak_bytes);
