@@ -127,6 +127,7 @@ pub async fn run(
         never = attempts.run_external_jobs(client.follows_slurm.subscribe()) => match never {},
         never = attempts.run_watchdog() => match never {},
         never = jobs::stack_checkpoints::run(&attempts, &client) => match never {},
+        never = jobs::step_checkpoints::run(&attempts, &client) => match never {},
         never = cgroup_source.keep_running() => match never {},
         failure = workstation::serve(owner_policy, attempts.clone()) => return Err(failure.into()),
         never = attempts.coscheduler.sync_clock(&client) => match never {},

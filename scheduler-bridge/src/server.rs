@@ -241,6 +241,11 @@ impl Server {
                 let stored = self.sessions.store_checkpoint(&node.machine, attempt, profile).await;
                 link::send(&mut send, &stored).await
             }
+            StreamHeader::StepCheckpoint { attempt, steps } => {
+                let stored =
+                    self.sessions.store_step_checkpoint(&node.machine, attempt, &steps).await;
+                link::send(&mut send, &stored).await
+            }
             StreamHeader::Clock => link::send(&mut send, &self.api.cluster_time().await).await,
             StreamHeader::Renew { public_key } => {
                 link::send(&mut send, &self.enrolment.certify(&node, &public_key)).await
@@ -259,6 +264,7 @@ impl Server {
             StreamHeader::Samples
             | StreamHeader::Control(_)
             | StreamHeader::Checkpoint { .. }
+            | StreamHeader::StepCheckpoint { .. }
             | StreamHeader::Renew { .. }
             | StreamHeader::Alerts(_) => Ok(()),
             // The user's request is authorised once the user has been identified.

@@ -1,6 +1,8 @@
 //! The records of steps, their limits and signals, and entering a running job.
 
-use anthill_test_support::harness::{Cluster, WORKLOAD, eventually, is_alive, number, text};
+use anthill_test_support::harness::{
+    Cluster, WORKLOAD, eventually, is_alive, kill_and_wait, number, succeeded, text,
+};
 use serde_json::{Value, json};
 
 /// Each step's name, state and exit code.
@@ -110,4 +112,29 @@ fn a_batch_job_on_one_node_can_be_entered() {
     let expected = json!([["sh", "completed", 0], ["sh", "failed", 5], ["sh", "cancelled", 137]]);
     assert_eq!(results(&job), expected);
     cluster.refuses(&format!("shell --job {id} true"), 1, "only a running job");
+}
+
+#[test]
+fn steps_outlive_the_jobs_supervisor() {
+    let cluster = Cluster::stopped();
+    let mut up = cluster.command(&["up", "--detach", "--port", "0"]);
+    succeeded(
+        up.env("ANTHILL_LOG", "anthill_agent::jobs::step_checkpoints=debug").output().unwrap(),
+    );
+    cluster.write(
+        "job.sh",
+        "#!/bin/sh\necho $PPID >supervisor\nsrun -J bad sh -c 'exit 3'\nsrun -J long sleep 600",
+    );
+    let id = cluster.run_slurm("sbatch --parsable job.sh");
+    eventually("the second step's start is sent", || {
+        cluster.read("cluster/node-1/daemon.log").contains("progress=3 result=Ok(Ok(()))")
+    });
+    kill_and_wait(cluster.pid_in("supervisor"));
+
+    let job = cluster.finished(&id);
+    assert_eq!(results(&job), json!([["bad", "failed", 3], ["long", "node_fail", null]]));
+    assert_eq!(job["are_steps_missing"], true);
+    let listed = cluster.slurm(&format!("sacct -nP -j {id}.0 -o state,exitcode"));
+    assert_eq!(text(&listed.stdout), "FAILED|3:0\n");
+    assert!(text(&listed.stderr).contains("may be missing"));
 }

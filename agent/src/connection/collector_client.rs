@@ -339,7 +339,8 @@ impl CollectorClient {
         let connection = self.connection.borrow().clone();
         let connection = connection.map_err(|why| ApiError::NotNow(why.to_string()))?;
         // A checkpoint can be large, and must not delay the node's samples and reports.
-        let is_bulk = matches!(header, StreamHeader::Checkpoint { .. });
+        let is_bulk =
+            matches!(header, StreamHeader::Checkpoint { .. } | StreamHeader::StepCheckpoint { .. });
         let priority = if is_bulk { link::LOW_PRIORITY } else { 0 };
         let answer = link::exchange_at(priority, &connection, &header, MAX_MESSAGE_BYTES).await;
         answer.unwrap_or_else(|error| Err(ApiError::Unavailable(error.to_string())))

@@ -247,7 +247,7 @@ impl Attempts {
         AttemptDir::new(&self.config.dir, attempt)
     }
 
-    fn job_dir_of(&self, attempt: AttemptId) -> JobDir {
+    pub(super) fn job_dir_of(&self, attempt: AttemptId) -> JobDir {
         JobDir(self.config.dir.join(JOB_DIRS).join(attempt.to_string()))
     }
 

@@ -3,4 +3,5 @@
 pub(crate) mod attempts;
 mod clock_steps;
 pub(crate) mod stack_checkpoints;
+pub(crate) mod step_checkpoints;
 pub mod watchdog;

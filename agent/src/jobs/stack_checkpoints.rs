@@ -21,7 +21,7 @@ const TICK: Duration = Duration::from_secs(2);
 /// [`LONGEST_INTERVAL`].
 const FIRST_INTERVAL: Duration = Duration::from_secs(10);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(600);
-const UPLOAD_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const UPLOAD_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// When to upload one attempt's profile.
 struct Schedule {

@@ -148,7 +148,18 @@ pub(super) fn timeline(
     events
 }
 
-/// Returns `view` with its analysis filled in, apart from the stacks and the findings.
+/// Lists the job's steps in its analysis.
+pub(super) fn add_steps(view: &mut JobView, JobSteps { mut steps, omitted, .. }: JobSteps) {
+    // An empty command means that the viewer may not read it. Steps' names are just as private.
+    if view.command.is_empty() {
+        steps.iter_mut().for_each(StepView::redact);
+    }
+    let analysis = view.analysis.get_or_insert_default();
+    analysis.steps = steps;
+    analysis.omitted_steps = omitted;
+}
+
+/// Returns `view` with its analysis filled in, apart from the steps, the stacks and the findings.
 pub(crate) fn analyse(
     job: &JobRecord,
     view: JobView,
@@ -189,16 +200,7 @@ pub(crate) fn analyse(
         .iter()
         .filter(|(_, attempt_profile)| attempt_profile.was_killed_below_limit);
     let is_io_lower_bound = attempt_profiles.iter().any(|(_, one)| one.has_omitted_io);
-    let (mut steps, omitted_steps) = JobSteps::combine(job, attempt_profiles)
-        .map(|it| (it.steps, it.omitted))
-        .unwrap_or_default();
-    // An empty command means that the viewer may not read it. Steps' names are just as private.
-    if view.command.is_empty() {
-        steps.iter_mut().for_each(StepView::redact);
-    }
     let analysis = Analysis {
-        steps,
-        omitted_steps,
         metrics: metrics
             .chain(recorded.clone().map(|(name, metric)| (name.clone(), metric.statistics)))
             .collect(),

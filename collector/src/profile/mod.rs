@@ -20,6 +20,7 @@ use anthill_protocol::Name;
 use anthill_protocol::api::import::ImportedMetrics;
 use anthill_protocol::api::profile::{Finding, Profile};
 use anthill_protocol::api::stacks::{StackReport, StackSelection};
+use anthill_protocol::api::steps::JobSteps;
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::attempt_profile::AttemptProfile;
@@ -160,6 +161,10 @@ impl Profiles {
         });
         let mut view =
             analysis::analyse(&record, view, summary, recording, (&mut attempt_profiles, notes));
+        let sent = self.records.steps_before_loss(&record, &attempt_profiles).await?;
+        if let Some(steps) = sent.or_else(|| JobSteps::combine(&record, &attempt_profiles)) {
+            analysis::add_steps(&mut view, steps);
+        }
         view.analysis.get_or_insert_default().are_steps_missing = are_steps_missing;
         let have_stacks_expired = stacks.as_ref().is_some_and(|stacks| stacks.have_expired());
         view.analysis.get_or_insert_default().have_stacks_expired = have_stacks_expired;

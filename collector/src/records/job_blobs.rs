@@ -1,10 +1,12 @@
 //! Job blobs: the potentially large data stored with a job's record. These are its script, its
-//! attempt profiles, its summary, and an imported job's metrics.
+//! attempt profiles, checkpoints of its steps, its summary, and an imported job's metrics.
 
 use anthill_protocol::api::import::ImportedMetrics;
+use anthill_protocol::api::steps::JobSteps;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::attempt_profile::AttemptProfile;
 use anthill_protocol::job::record::Origin;
+use anthill_protocol::job::steps::StepLog;
 use anthill_protocol::{AttemptId, JobId, Name};
 use anthill_transport::blocking::run_blocking;
 use jiff::Timestamp;
@@ -13,7 +15,7 @@ use serde::de::DeserializeOwned;
 use super::Records;
 use crate::error::Result;
 use crate::replication::peer_rpc::PeerCall;
-use crate::storage::entry::{BlobKind, JobBlob, JournalEntry};
+use crate::storage::entry::{BlobKind, EXPIRED_RANK, JobBlob, JournalEntry};
 
 /// A longer script is truncated to this size.
 const MAX_STORED_SCRIPT_BYTES: usize = 256 << 10;
@@ -99,6 +101,30 @@ impl Records {
             _ => None,
         });
         Ok(named.collect())
+    }
+
+    /// Stores and replicates a running attempt's steps so far. Returns whether they are now safe.
+    pub async fn store_step_checkpoint(&self, attempt: AttemptId, steps: &StepLog) -> bool {
+        let kind = BlobKind::Steps(attempt.number);
+        let rank = steps.progress().min(EXPIRED_RANK - 1);
+        // Release 0.1 cannot decode the blob's kind.
+        self.replicas.are_all_upgraded()
+            && self.replicate(vec![JobBlob::entry(attempt.job, kind, rank, steps)]).await
+    }
+
+    /// The steps that the job's first node had sent, if that node was lost. `others` has the attempt
+    /// profiles of the job's other nodes.
+    pub async fn steps_before_loss(
+        &self,
+        job: &JobRecord,
+        others: &[(Name, AttemptProfile)],
+    ) -> Result<Option<JobSteps>> {
+        let outcome = job.shares.first().and_then(|share| share.outcome.as_ref());
+        if !outcome.is_some_and(|outcome| outcome.is_lost()) {
+            return Ok(None);
+        }
+        let mut found = self.blobs(job.id, vec![BlobKind::Steps(job.attempt)], true).await?;
+        Ok(found.pop().and_then(|(_, steps)| JobSteps::from_checkpoint(job, steps, others)))
     }
 
     pub async fn imported(&self, jobs: Vec<(Origin, Timestamp)>) -> Result<Vec<Option<JobId>>> {

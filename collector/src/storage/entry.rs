@@ -40,6 +40,8 @@ pub(crate) enum BlobKind {
     /// The archive of this attempt's stack profiles, or its first piece.
     Stacks(u32),
     StacksPiece(RandomId),
+    /// The latest checkpoint of this attempt's steps.
+    Steps(u32),
 }
 
 impl BlobKind {

@@ -25,6 +25,7 @@ use anthill_protocol::job::attempt_profile::{AttemptProfile, MAX_ATTEMPT_PROFILE
 use anthill_protocol::job::clock_step::ClockStep;
 use anthill_protocol::job::launch::{Layout, Progress};
 use anthill_protocol::job::stacks::MAX_STACK_PROFILE_BYTES;
+use anthill_protocol::job::steps::StepLog;
 use anthill_protocol::job::{JobRecord, Outcome};
 use anthill_protocol::node::Inventory;
 use anthill_protocol::node::is_first_release;
@@ -239,10 +240,25 @@ impl AgentSessions {
         if held_record(&self.consensus.scheduler(), node, attempt).is_none() {
             return forbidden(format!("{node} is not running attempt {attempt}"));
         }
-        if !self.history.store_checkpoint(node, attempt, profile).await {
-            return Err(ApiError::Unavailable("too few collectors could store it".into()));
+        ensure_safe(self.history.store_checkpoint(node, attempt, profile).await)
+    }
+
+    /// Stores the steps of a running attempt, if its first node sent them.
+    pub(crate) async fn store_step_checkpoint(
+        &self,
+        node: &Name,
+        attempt: AttemptId,
+        steps: &StepLog,
+    ) -> Result<(), ApiError> {
+        if codec::encode(steps).len() > MAX_ATTEMPT_PROFILE_BYTES {
+            let why = format!("a job's steps have at most {MAX_ATTEMPT_PROFILE_BYTES} bytes");
+            return Err(ApiError::Invalid(why));
         }
-        Ok(())
+        let is_first = |job: &JobRecord| job.shares.first().is_some_and(|it| it.node == *node);
+        if !held_record(&self.consensus.scheduler(), node, attempt).is_some_and(is_first) {
+            return forbidden(format!("{node} is not the first node of attempt {attempt}"));
+        }
+        ensure_safe(self.history.store_step_checkpoint(attempt, steps).await)
     }
 
     /// Commits an agent's reports. Those that arrive during one commit are batched into the next.
@@ -328,6 +344,12 @@ impl AgentSessions {
 fn held_record<'a>(scheduler: &'a Scheduler, node: &Name, id: AttemptId) -> Option<&'a JobRecord> {
     scheduler.nodes().get(node)?.holdings.get(&id.job)?;
     Some(&scheduler.jobs().get(&id.job)?.record).filter(|job| job.attempt_id() == id)
+}
+
+fn ensure_safe(is_safe: bool) -> Result<(), ApiError> {
+    is_safe
+        .then_some(())
+        .ok_or_else(|| ApiError::Unavailable("too few collectors could store it".into()))
 }
 
 fn is_valid_size(stack_profile: &Bytes) -> bool {

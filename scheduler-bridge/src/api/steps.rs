@@ -45,7 +45,7 @@ impl Api {
         };
         // The first node knows of every step, so the others are read only if it has some.
         let mut found = self.steps_on_first(&job, 1).await?;
-        if found.as_ref().is_some_and(|found| !found.are_missing) && job.shares.len() > 1 {
+        if found.as_ref().is_some_and(|found| !found.steps.is_empty()) && job.shares.len() > 1 {
             found = self.steps_on_first(&job, usize::MAX).await?;
         }
         if let Some(found) = found.as_mut().filter(|_| !self.views.is_owner_or_admin(caller, &job))
@@ -62,11 +62,12 @@ impl Api {
         nodes: usize,
     ) -> Result<Option<JobSteps>, ApiError> {
         let live = self.agent_queries.live_attempt_profiles(job, nodes, false).await;
-        if live.are_steps_missing {
-            return Ok(Some(JobSteps::missing(job.id)));
-        }
         let mut profiles = live.attempt_profiles;
         profiles.extend(self.history.attempt_profiles(job, nodes).await?);
+        if live.are_steps_missing {
+            let sent = self.history.steps_before_loss(job, &profiles).await?;
+            return Ok(Some(sent.unwrap_or_else(|| JobSteps::missing(job.id))));
+        }
         Ok(JobSteps::combine(job, &profiles))
     }
 

@@ -24,14 +24,14 @@ fn describe(step: &StepView) -> String {
 
 pub(super) fn rows(analysis: &Analysis) -> Vec<Vec<String>> {
     let Analysis { steps, omitted_steps, are_steps_missing, .. } = analysis;
-    if *are_steps_missing {
-        return vec![row("Steps", format!("unknown, because {WHY_STEPS_ARE_MISSING}"))];
-    }
     let shown = StepView::most_telling(steps, MAX_STEPS_SHOWN).into_iter();
     let mut rows =
         Vec::from_iter(shown.map(|step| row(&format!("Step {}", step.number), describe(step))));
     if steps.len() > MAX_STEPS_SHOWN {
         rows.push(row("", format!("--json lists {} steps", steps.len())));
+    }
+    if *are_steps_missing {
+        rows.push(row("Steps", format!("may be missing, because {WHY_STEPS_ARE_MISSING}")));
     }
     rows.extend(omitted_steps.describe().map(|text| row("", text)));
     rows

@@ -120,6 +120,12 @@ impl JobDir {
         self.0.join("seats")
     }
 
+    /// Whether this is the job's first node, and has started a step. The file of CPU slots is empty
+    /// until then.
+    pub fn has_had_steps(&self) -> bool {
+        fs::symlink_metadata(self.cpu_slots_file()).is_ok_and(|file| file.len() > 0)
+    }
+
     pub(crate) fn commands(&self) -> PathBuf {
         self.0.join("bin")
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::ids::schema::Rfc3339;
 use crate::ids::{JobId, Name};
 use crate::job::attempt_profile::AttemptProfile;
-use crate::job::steps::{OmittedSteps, StepRecord, StepStart, StepUsage};
+use crate::job::steps::{OmittedSteps, StepLog, StepRecord, StepStart, StepUsage};
 use crate::job::{JobRecord, JobState};
 use crate::units::format_count;
 
@@ -148,7 +148,7 @@ pub struct JobSteps {
     pub script_peak_bytes: Option<u64>,
     /// Whether the job has no script.
     pub is_attached: bool,
-    /// Whether nothing is known of the job's steps. See [`are_steps_missing`].
+    /// Whether the job may have steps that are not listed. See [`are_steps_missing`].
     pub are_missing: bool,
 }
 
@@ -170,9 +170,31 @@ impl JobSteps {
     pub fn combine(job: &JobRecord, attempt_profiles: &[(Name, AttemptProfile)]) -> Option<Self> {
         let first_node = &job.shares.first()?.node;
         let first = &attempt_profiles.iter().find(|(node, _)| node == first_node)?.1.steps;
+        Self::from_logs(job, first, attempt_profiles.iter().map(|(node, it)| (node, &it.steps)))
+    }
+
+    /// Combines the last checkpoint of a first node that was lost with the other nodes' logs.
+    pub fn from_checkpoint(
+        job: &JobRecord,
+        mut first: StepLog,
+        others: &[(Name, AttemptProfile)],
+    ) -> Option<Self> {
+        first.end_as_lost();
+        let others = others.iter().map(|(node, it)| (node, &it.steps));
+        let logs = others.chain([(&job.shares.first()?.node, &first)]);
+        Some(Self { are_missing: true, ..Self::from_logs(job, &first, logs)? })
+    }
+
+    fn from_logs<'a>(
+        job: &JobRecord,
+        first: &StepLog,
+        logs: impl Iterator<Item = (&'a Name, &'a StepLog)>,
+    ) -> Option<Self> {
         let mut by_step = BTreeMap::<u64, Vec<(&Name, &StepUsage)>>::new();
-        for (node, attempt_profile) in attempt_profiles {
-            for usage in &attempt_profile.steps.usage {
+        let mut cpu_seconds = 0.0;
+        for (node, log) in logs {
+            cpu_seconds += log.cpu_seconds;
+            for usage in &log.usage {
                 by_step.entry(usage.number).or_default().push((node, usage));
             }
         }
@@ -180,11 +202,11 @@ impl JobSteps {
             StepView::new(job, record, &by_step.remove(&record.start.number).unwrap_or_default())
         }));
         steps.sort_by_key(|step| step.number);
-        (!steps.is_empty()).then(|| Self {
+        (!steps.is_empty()).then_some(Self {
             job: job.id,
             steps,
             omitted: first.omitted,
-            cpu_seconds: attempt_profiles.iter().map(|(_, one)| one.steps.cpu_seconds).sum(),
+            cpu_seconds,
             script_peak_bytes: first.script_peak_bytes,
             is_attached: first.is_attached,
             are_missing: false,
@@ -210,7 +232,6 @@ impl OmittedSteps {
 mod tests {
     use super::*;
     use crate::ids::User;
-    use crate::job::steps::StepLog;
     use crate::job::{NodeShare, Outcome};
 
     fn record(number: u64, state: JobState, exit_code: Option<i32>) -> StepRecord {
@@ -294,6 +315,26 @@ mod tests {
             job.shares[0].outcome = Some(outcome.into());
             assert_eq!(are_steps_missing(&job, false), is_missing);
         }
+    }
+
+    #[test]
+    fn a_checkpoint_keeps_ended_steps_and_gives_no_totals_for_a_running_one() {
+        let records =
+            vec![record(0, JobState::Failed, Some(3)), record(1, JobState::Running, None)];
+        let log = |records| StepLog {
+            records,
+            usage: vec![usage(0, 1), usage(1, 1)],
+            ..StepLog::default()
+        };
+        let first = log(records);
+        assert_eq!(first.progress(), 3);
+        let job = job();
+        let second = AttemptProfile { steps: log(Vec::new()), ..AttemptProfile::default() };
+        let found = JobSteps::from_checkpoint(&job, first, &[(job.shares[1].node.clone(), second)])
+            .unwrap();
+        let ends = Vec::from_iter(found.steps.iter().map(|it| (it.state, it.cpu_seconds)));
+        assert_eq!(ends, [(JobState::Failed, Some(3.0)), (JobState::NodeFail, None)]);
+        assert!(found.are_missing);
     }
 
     #[test]

@@ -130,6 +130,22 @@ impl StepLog {
     pub fn is_empty(&self) -> bool {
         self.records.is_empty() && self.usage.is_empty()
     }
+
+    /// How many starts and ends of steps the log has seen, which orders an attempt's checkpoints.
+    pub fn progress(&self) -> u64 {
+        let events = self.records.iter().map(|it| 1 + u64::from(it.state.is_finished()));
+        events.fold(self.omitted.count.saturating_mul(2), u64::saturating_add)
+    }
+
+    /// Ends the steps that were running when a node sent this log, before that node was lost. What
+    /// they had used by then is dropped, since it would be taken for their total.
+    pub(crate) fn end_as_lost(&mut self) {
+        for record in self.records.iter_mut().filter(|it| !it.state.is_finished()) {
+            record.state = JobState::NodeFail;
+            record.reason = Some("how the step ended is unknown".into());
+            self.usage.retain(|usage| usage.number != record.start.number);
+        }
+    }
 }
 
 #[cfg(test)]

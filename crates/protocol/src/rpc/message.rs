@@ -15,6 +15,7 @@ use crate::ids::{AttemptId, Name, User};
 use crate::job::attempt_profile::AttemptProfile;
 use crate::job::clock_step::ClockStep;
 use crate::job::launch::{DesiredState, Launch, Progress};
+use crate::job::steps::StepLog;
 use crate::node::{Digest, Inventory};
 use crate::reservation::active::ActiveReservation;
 use crate::telemetry::sample::{ChunkId, Frame};
@@ -47,6 +48,11 @@ pub enum StreamHeader {
     Checkpoint {
         attempt: AttemptId,
         profile: Bytes,
+    },
+    /// A running attempt's steps so far, from its first node. The reply is as for `Checkpoint`.
+    StepCheckpoint {
+        attempt: AttemptId,
+        steps: Box<StepLog>,
     },
     /// The reply is the answer to [`Request::Clock`] from the collector that is the cluster's time
     /// reference.

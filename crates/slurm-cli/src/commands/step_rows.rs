@@ -147,7 +147,7 @@ pub(super) async fn fetch(client: &Client, jobs: &[JobView]) -> Result<BTreeMap<
             0 => format!("job {first}"),
             count => format!("job {first} and {}", format_count(count, "other job")),
         };
-        note(format!("warning: the steps of {jobs} are unknown, because {WHY_STEPS_ARE_MISSING}"));
+        note(format!("warning: steps of {jobs} may be missing, because {WHY_STEPS_ARE_MISSING}"));
     }
     Ok(all)
 }
