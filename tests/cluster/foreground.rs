@@ -31,7 +31,7 @@ fn with_no_set_up_a_command_is_profiled_and_reported_afterwards() {
     succeeded(in_new_home(&["report", "1", "-o", "profile.html"]));
     let report = cluster.read("profile.html");
     assert!(
-        report.contains("plotly.js v")
+        report.len() < 1_000_000
             && report.contains("id=\"chart-cpu\"")
             && report.contains("this job")
     );

@@ -37,7 +37,7 @@ pub use pages::job::report;
 pub use server::auth::Proxy;
 pub use server::https::{Https, HttpsError};
 
-/// The Content-Security-Policy. It allows inline styles, which plotly.js sets, and no traffic to or
+/// The Content-Security-Policy. It allows inline styles, which size bars and charts, and no traffic to or
 /// from another host.
 const CONTENT_SECURITY_POLICY: &str = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; \
                       base-uri 'none'; form-action 'self'; frame-ancestors 'none'";

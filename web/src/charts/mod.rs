@@ -9,7 +9,7 @@ use serde::Serialize;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Style {
+pub(crate) enum Style {
     Area,
     Line,
     /// The trace is stacked on top of those before it.
@@ -19,7 +19,7 @@ enum Style {
 }
 
 #[derive(Clone, Copy)]
-enum Unit<'a> {
+pub(crate) enum Unit<'a> {
     Named(&'a str),
     Percent,
     /// Bytes, scaled to suit the values. The text is a suffix for the unit, such as `/s`.
@@ -30,7 +30,7 @@ enum Unit<'a> {
 
 impl Unit<'_> {
     /// Infers the unit from a metric's name, by Prometheus's naming conventions.
-    fn of(metric: &str) -> Self {
+    pub(crate) fn of(metric: &str) -> Self {
         match metric {
             _ if metric.ends_with("_bytes") => Self::Bytes(""),
             _ if metric.ends_with("_bytes_per_second") => Self::Bytes("/s"),
@@ -40,18 +40,18 @@ impl Unit<'_> {
     }
 }
 
-type Values = Vec<Option<f64>>;
+pub(crate) type Values = Vec<Option<f64>>;
 
 #[derive(Serialize)]
-struct Trace {
-    name: String,
-    style: Style,
+pub(crate) struct Trace {
+    pub(crate) name: String,
+    pub(crate) style: Style,
     /// The time of the first value, in seconds. `interval` is the seconds between values.
-    from: i64,
-    interval: u64,
-    values: Values,
+    pub(crate) from: i64,
+    pub(crate) interval: u64,
+    pub(crate) values: Values,
     /// The minimum and maximum of the samples behind each value.
-    band: Option<[Values; 2]>,
+    pub(crate) band: Option<[Values; 2]>,
 }
 
 /// A horizontal reference line, such as a limit.
@@ -74,7 +74,7 @@ pub(crate) struct Chart {
     pub(crate) is_wide: bool,
     unit: String,
     /// The first and last second of the time axis.
-    span: (i64, i64),
+    pub(crate) span: (i64, i64),
     /// Whether the time axis counts from a job's start.
     is_elapsed: bool,
     traces: Vec<Trace>,
@@ -84,19 +84,19 @@ pub(crate) struct Chart {
 }
 
 impl Chart {
-    fn new(id: &str, title: &str, note: &str) -> Self {
+    pub(crate) fn new(id: &str, title: &str, note: &str) -> Self {
         Self { id: id.into(), title: title.into(), note: note.into(), ..Self::default() }
     }
 
     /// Adds traces, except lines that have no values at all.
-    fn with(mut self, traces: impl IntoIterator<Item = Trace>) -> Self {
+    pub(crate) fn with(mut self, traces: impl IntoIterator<Item = Trace>) -> Self {
         let has_value =
             |trace: &Trace| trace.style == Style::Row || trace.values.iter().any(Option::is_some);
         self.traces.extend(traces.into_iter().filter(has_value));
         self
     }
 
-    fn limit(mut self, limit: Option<(String, f64)>) -> Self {
+    pub(crate) fn limit(mut self, limit: Option<(String, f64)>) -> Self {
         self.levels.extend(limit.map(|(label, value)| ReferenceLine {
             label,
             value,
@@ -105,7 +105,7 @@ impl Chart {
         self
     }
 
-    fn mark(mut self, mark: Option<(String, f64)>) -> Self {
+    pub(crate) fn mark(mut self, mark: Option<(String, f64)>) -> Self {
         self.levels.extend(mark.map(|(label, value)| ReferenceLine {
             label,
             value,
@@ -114,7 +114,7 @@ impl Chart {
         self
     }
 
-    fn in_units(mut self, unit: Unit) -> Self {
+    pub(crate) fn in_units(mut self, unit: Unit) -> Self {
         let lines = self
             .traces
             .iter_mut()
@@ -157,7 +157,7 @@ impl Chart {
 }
 
 /// Gives the charts of one page the same time axis.
-fn align_time_axes(mut charts: Vec<Chart>) -> Vec<Chart> {
+pub(crate) fn align_time_axes(mut charts: Vec<Chart>) -> Vec<Chart> {
     let traces = charts.iter().flat_map(|chart| &chart.traces);
     let ends = traces.flat_map(|one| {
         [one.from, one.from + (one.values.len() as i64 - 1).max(0) * one.interval as i64]
