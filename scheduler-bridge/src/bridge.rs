@@ -28,9 +28,10 @@ use crate::agents::liveness::Liveness;
 use crate::alerting::alerts::Alerting;
 use crate::alerting::reaction_runner::{ReactionRunner, RunnerState};
 use crate::api::Api;
+use crate::api::credentials::BrowserSession;
 use crate::auth::Authenticator;
 use crate::auth::caller::Caller;
-use crate::auth::tokens::{TokenPurpose, TokenSigner};
+use crate::auth::tokens::{COOKIE_SECONDS, TokenPurpose, TokenSigner};
 use crate::cluster::backup::BackupWriter;
 use crate::cluster::data_dir;
 use crate::cluster::enrolment::Enrolment;
@@ -310,6 +311,7 @@ impl Bridge {
             views: views.clone(),
             publisher: publisher.clone(),
             alerting: alerting.clone(),
+            credential_checks: Default::default(),
             is_local_cluster,
             started,
         });
@@ -404,15 +406,36 @@ impl Bridge {
         self.auth.authenticate(purpose, token)
     }
 
-    /// Exchanges a sign-in code for a cookie, a booking key, and their lifetime in seconds.
-    pub fn redeem_sign_in_code(&self, code: &str) -> Option<(String, String, u64)> {
-        self.auth.redeem_sign_in_code(code)
+    /// Exchanges a sign-in code for a session, which its user's list shows with `description`.
+    pub async fn redeem_sign_in_code(
+        &self,
+        code: &str,
+        description: String,
+    ) -> Option<BrowserSession> {
+        let caller = self.auth.authenticate(TokenPurpose::Code, code)?;
+        Some(self.api.begin_session(&caller, COOKIE_SECONDS, description).await)
     }
 
-    /// Issues a key that lets a page change reservations. Do not call this for a caller who has
-    /// only a cookie.
-    pub fn booking_key(&self, caller: &Caller) -> String {
-        self.auth.booking_key(caller)
+    /// Begins a session for a user whom the site's OpenID provider has authenticated.
+    pub async fn sign_in(&self, user: User, seconds: u64, description: String) -> BrowserSession {
+        self.api.begin_session(&Caller::reader(user), seconds, description).await
+    }
+
+    /// Returns a secret that every collector shares, so that one can finish a sign-in that another
+    /// began.
+    pub fn sign_in_secret(&self) -> Vec<u8> {
+        self.api.authority.derive_secret("openid")
+    }
+
+    /// Issues a key that lets a page make changes. Do not call this for a caller who has only a
+    /// cookie.
+    pub fn page_key(&self, caller: &Caller) -> String {
+        self.auth.issue_token(TokenPurpose::PageKey, caller, COOKIE_SECONDS)
+    }
+
+    /// Returns `caller` with the rights that `key` gives, if it is a valid page key of theirs.
+    pub fn with_page_key(&self, caller: &Caller, key: &str) -> Option<Caller> {
+        self.auth.with_page_key(caller, key)
     }
 
     pub fn is_admin(&self, caller: &Caller) -> bool {

@@ -38,6 +38,8 @@ mod slurm;
 mod tests;
 mod urls;
 
+pub use anthill_collector::look_up_uid;
+pub use api::credentials::BrowserSession;
 pub use auth::caller::Caller;
 pub use auth::tokens::TokenPurpose;
 pub use bridge::{Bridge, BridgeConfig};

@@ -169,15 +169,21 @@ pub(crate) enum Export {
 
 #[derive(Subcommand)]
 pub(crate) enum TokenCommand {
-    /// Revoke one token, or all of a user's tokens and sign-ins
+    /// List your sessions, tokens and calendar feeds
+    List {
+        /// The user whose credentials to list; for admins [default: you]
+        #[arg(long, value_name = "NAME")]
+        user: Option<String>,
+    },
+    /// Revoke one token or session, or all of a user's
     Revoke {
-        /// The token, or - for standard input
+        /// An id from `anthill token list`, a token, or - for standard input
         #[arg(required_unless_present = "all")]
         token: Option<String>,
         #[arg(long, conflicts_with = "token")]
         all: bool,
         /// The user whose tokens to revoke; for admins [default: you]
-        #[arg(long, value_name = "NAME", requires = "all")]
+        #[arg(long, value_name = "NAME")]
         user: Option<String>,
     },
 }

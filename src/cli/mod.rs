@@ -244,7 +244,7 @@ pub(crate) enum UserCommand {
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
     },
-    /// Print a token for the HTTP API, or revoke tokens
+    /// Print a token for the HTTP API, or list or revoke tokens and sessions
     #[command(args_conflicts_with_subcommands = true)]
     Token {
         /// How long the token is valid
@@ -254,8 +254,11 @@ pub(crate) enum UserCommand {
         /// Also allow the token to change the cluster's settings and rules
         #[arg(long)]
         admin: bool,
+        /// What the token is for, to recognise it in `anthill token list`
+        #[arg(long)]
+        name: Option<String>,
         #[command(subcommand)]
-        revoke: Option<TokenCommand>,
+        command: Option<TokenCommand>,
     },
 }
 

@@ -197,10 +197,12 @@ pub(crate) async fn run(
         Query(query) => query::query(client, query, format).await?,
         Open { id, print } => web_access::open(client, id, print, format).await?,
         Report { id, output } => web_access::report(client, id, output).await?,
-        Token { lifetime_seconds, admin, revoke: None } => {
-            web_access::token(client, lifetime_seconds, admin, format).await?
+        Token { lifetime_seconds, admin, name, command: None } => {
+            web_access::token(client, lifetime_seconds, admin, name, format).await?
         }
-        Token { revoke: Some(command), .. } => web_access::revoke(client, command).await?,
+        Token { command: Some(command), .. } => {
+            web_access::token_command(client, command, format).await?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anthill_client::client::Client;
-use anthill_client::terminal::output::{self, Format, note};
+use anthill_client::terminal::output::{self, Format, local_time, note, or_dash};
+use anthill_protocol::api::credentials::{CredentialView, full_list_warning};
 use anthill_protocol::api::profile::Profile;
 use anthill_protocol::rpc::request::{Request, Revocation};
 use anthill_protocol::{Address, DEFAULT_PORT, JobId};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nix::unistd::{User, getuid};
 
 use crate::cli::history::TokenCommand;
@@ -91,25 +92,62 @@ pub(super) async fn token(
     client: &Client,
     lifetime_seconds: u64,
     administers: bool,
+    name: Option<String>,
     format: Format,
 ) -> Result<()> {
     output::single(
         format,
         "token",
-        client.request::<String>(Request::Token { lifetime_seconds, administers }).await?,
+        client.request::<String>(Request::Token { lifetime_seconds, administers, name }).await?,
     )
 }
 
-pub(super) async fn revoke(
+pub(super) async fn token_command(
     client: &Client,
-    TokenCommand::Revoke { token, user, .. }: TokenCommand,
+    command: TokenCommand,
+    format: Format,
 ) -> Result<()> {
-    let revocation = match token {
-        Some(token) if token == "-" => {
-            Revocation::Token(std::io::read_to_string(std::io::stdin())?)
+    match command {
+        TokenCommand::List { user } => list(client, user, format).await,
+        TokenCommand::Revoke { token, user, .. } => {
+            let request = Request::Revoke(revocation(token, user)?);
+            Ok(client.request::<String>(request).await.map(drop)?)
         }
-        Some(token) => Revocation::Token(token),
-        None => Revocation::AllOf(user),
+    }
+}
+
+async fn list(client: &Client, user: Option<String>, format: Format) -> Result<()> {
+    let listed: Vec<CredentialView> = client.request(Request::Credentials(user)).await?;
+    let rows = listed.iter().map(|one| {
+        let cells = vec![
+            one.id.clone(),
+            format!("{}{}", if one.is_admin { "admin " } else { "" }, one.kind),
+            or_dash(one.created_at.map(local_time)),
+            local_time(one.expires_at),
+            or_dash(one.description.as_ref()),
+        ];
+        (serde_json::json!(one), cells)
+    });
+    let columns = "id kind description created_at expires_at is_admin is_current";
+    output::rows(format, columns, "ID KIND CREATED EXPIRES DESCRIPTION", rows)?;
+    if let Some(warning) = full_list_warning(&listed) {
+        note(warning);
+    }
+    Ok(())
+}
+
+/// Interprets the arguments of `token revoke`. A token is far longer than an id.
+fn revocation(token_or_id: Option<String>, user: Option<String>) -> Result<Revocation> {
+    const MAX_ID_BYTES: usize = 32;
+    let text = match token_or_id {
+        None => return Ok(Revocation::AllOf(user)),
+        Some(dash) if dash == "-" => std::io::read_to_string(std::io::stdin())?,
+        Some(text) => text,
     };
-    Ok(client.request::<String>(Request::Revoke(revocation)).await.map(drop)?)
+    let id = text.trim();
+    if (1..=MAX_ID_BYTES).contains(&id.len()) && id.chars().all(|c| c.is_ascii_hexdigit()) {
+        return Ok(Revocation::Listed { user, id: id.into() });
+    }
+    ensure!(user.is_none(), "--user goes with --all, or with an id from `anthill token list`");
+    Ok(Revocation::Token(text))
 }

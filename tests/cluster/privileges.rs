@@ -21,7 +21,7 @@ fn user_with_new_uid() -> User {
 }
 
 pub(crate) fn token_of(site: &EnrolledCluster, user: User) -> String {
-    let request = Request::Token { lifetime_seconds: 3600, administers: false };
+    let request = Request::Token { lifetime_seconds: 3600, administers: false, name: None };
     String::from_response(ask(site, "c1", user, request, None).unwrap()).unwrap()
 }
 
@@ -255,7 +255,7 @@ fn a_step_credential_is_valid_only_as_long_as_the_token_that_obtained_it() {
         let connection = runtime.block_on(occupy(layout));
         connection.map(|connection| connections.push(connection)).is_some()
     };
-    let request = Request::Token { lifetime_seconds: 5, administers: false };
+    let request = Request::Token { lifetime_seconds: 5, administers: false, name: None };
     let brief =
         String::from_response(ask(&site, "c1", own_user(), request, None).unwrap()).unwrap();
     let expiring = attach(Some(&brief));

@@ -30,7 +30,7 @@ mod tests {
     fn a_variant_is_named_without_its_fields() {
         assert_eq!(variant_name(&Request::Status), "Status");
         assert_eq!(variant_name(&Some("secret")), "Some");
-        let token = Request::Token { lifetime_seconds: 1, administers: true };
+        let token = Request::Token { lifetime_seconds: 1, administers: true, name: None };
         assert_eq!(variant_name(&token), "Token");
     }
 }

@@ -1,10 +1,10 @@
-//! A blocking HTTP client, for scraping exporters, calling webhooks and remote write.
+//! A blocking HTTP client, for scraping exporters, calling webhooks, remote write and signing in.
 
 use std::io::Read;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use ureq::http::{Response, Uri};
+use ureq::http::{Request, Response, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
@@ -36,6 +36,10 @@ pub(crate) fn check_url(url: &str) -> Result<Uri, &'static str> {
     url.parse().ok().filter(is_valid).ok_or("write a URL that begins with http:// or https://")
 }
 
+pub fn is_loopback(uri: &Uri) -> bool {
+    matches!(uri.host(), Some("localhost" | "127.0.0.1" | "[::1]"))
+}
+
 /// Builds a client for `url`. It follows no redirects, which could send a secret to another host.
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, and needs only a C compiler")]
 fn client(url: &str, timeout: Duration) -> Agent {
@@ -45,10 +49,9 @@ fn client(url: &str, timeout: Duration) -> Agent {
     if uri.scheme_str() == Some("https") {
         tls = tls.root_certs(ROOTS.clone());
     }
-    let is_loopback = matches!(uri.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
     let config = Agent::config_builder()
         .tls_config(tls.build())
-        .proxy(ureq::Proxy::try_from_env().filter(|_| !is_loopback))
+        .proxy(ureq::Proxy::try_from_env().filter(|_| !is_loopback(&uri)))
         .timeout_global(Some(timeout))
         .max_redirects(0)
         .http_status_as_error(false)
@@ -113,4 +116,14 @@ pub fn post_for_response<'a>(
     // Return the status even if reading the body fails.
     let _ = response.into_body().into_reader().take(SHOWN_BODY_BYTES).read_to_end(&mut start);
     Ok((status, String::from_utf8_lossy(&start).into_owned()))
+}
+
+/// Sends a request, and returns the whole response, whatever its status.
+pub fn exchange(request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, DeliveryError> {
+    let agent = client(&request.uri().to_string(), POST_TIMEOUT);
+    let response =
+        if request.body().is_empty() { agent.run(request.map(drop)) } else { agent.run(request) };
+    let (head, body) = response.map_err(|error| explain(error, POST_TIMEOUT))?.into_parts();
+    let body = body.into_with_config().limit(MAX_OUTPUT_BYTES as u64).read_to_vec();
+    Ok(Response::from_parts(head, body.map_err(|error| explain(error, POST_TIMEOUT))?))
 }

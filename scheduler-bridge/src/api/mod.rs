@@ -2,6 +2,7 @@
 
 mod accounts;
 mod admin;
+pub(crate) mod credentials;
 mod dependencies;
 mod import;
 mod job_updates;
@@ -55,6 +56,7 @@ pub(crate) struct Api {
     pub(crate) views: Arc<JobViews>,
     pub(crate) publisher: Arc<Publisher>,
     pub(crate) alerting: Arc<Alerting>,
+    pub(crate) credential_checks: credentials::RecentChecks,
     pub(crate) is_local_cluster: bool,
     /// When this collector started.
     pub(crate) started: Instant,

@@ -1,16 +1,11 @@
 //! Authorises each request, from any interface, and routes it to its handler.
 
-use anthill_consensus::state::Command;
-use anthill_consensus::state::settings_change::SettingsCommand;
 use anthill_consensus::variant_name;
 use anthill_protocol::api::usage::UsageReport;
-use anthill_protocol::config::settings::SettingsChange;
 use anthill_protocol::encoding::codec;
 use anthill_protocol::rpc::message::RelayedRequest;
-use anthill_protocol::rpc::request::{
-    AdminRequest, Answer, ApiError, Request, Response, Revocation,
-};
-use anthill_protocol::{Identity, Name, RandomId};
+use anthill_protocol::rpc::request::{Answer, ApiError, Request, Response};
+use anthill_protocol::{Identity, Name};
 use anthill_transport::mesh::{CallError, Service};
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
@@ -19,7 +14,7 @@ use tracing::Instrument;
 use super::Api;
 use super::listing::needs_complete_copy;
 use crate::auth::caller::Caller;
-use crate::auth::tokens::{CODE_SECONDS, FEED_SECONDS, TokenPurpose};
+use crate::auth::tokens::{CODE_SECONDS, TokenPurpose};
 
 impl Api {
     /// Handles a request that `machine` relays for one of its users.
@@ -65,6 +60,7 @@ impl Api {
         }
         self.auth.authorize(caller, &request)?;
         request.validate(Timestamp::now())?;
+        self.list_credential_in_use(caller).await;
         if needs_complete_copy(&request) {
             self.consensus.require_complete_copy(self.started).await?;
         }
@@ -160,13 +156,13 @@ impl Api {
                     self.auth.issue_token(TokenPurpose::Code, caller, CODE_SECONDS)
                 ))
             }
-            Request::Feed => {
-                let key = self.auth.issue_token(TokenPurpose::Feed, caller, FEED_SECONDS);
-                Response::Text(format!("{}/reservations.ics?key={key}", self.urls.base))
-            }
-            Token { lifetime_seconds, administers } => {
+            Request::Feed => Response::Text(self.issue_feed_link(caller).await),
+            Token { lifetime_seconds, administers, name } => {
                 let holder = Caller { may_administer: administers, ..caller.clone() };
-                Response::Text(self.auth.issue_token(TokenPurpose::Api, &holder, lifetime_seconds))
+                Response::Text(self.issue_api_token(&holder, lifetime_seconds, name).await)
+            }
+            Request::Credentials(user) => {
+                Response::Credentials(self.credential_views(caller, user.as_deref()))
             }
             Revoke(revocation) => {
                 Response::Text(self.revoke(caller, revocation).await.map(|()| String::new())?)
@@ -184,30 +180,6 @@ impl Api {
                 Response::Text(self.administer(caller, id, admin_command).await?)
             }
         })
-    }
-
-    /// Revokes tokens. Anyone who holds a token may revoke it, since they could also have used it.
-    async fn revoke(&self, caller: &Caller, revocation: Revocation) -> Result<(), ApiError> {
-        let change = match revocation {
-            Revocation::Token(token) => self.auth.tokens.revocation(token.trim()),
-            Revocation::AllOf(Some(user)) if user != caller.user.name => {
-                let admin_command =
-                    AdminRequest::Change(SettingsChange::RevokeTokensOf(user, None));
-                return self
-                    .administer(caller, RandomId::generate(), admin_command)
-                    .await
-                    .map(drop);
-            }
-            Revocation::AllOf(_) => {
-                Some(SettingsChange::RevokeTokensOf(caller.user.name.clone(), None))
-            }
-        };
-        let change = change
-            .ok_or_else(|| ApiError::Invalid("that is not one of this cluster's tokens".into()))?;
-        self.consensus
-            .propose(Command::Settings(SettingsCommand::Change(change)), None)
-            .await
-            .map(drop)
     }
 
     /// Forwards a request to the collector that the caller named.

@@ -21,8 +21,9 @@ use super::caller::Caller;
 enum Scope {
     /// Any credential is enough, including a cookie.
     Read,
-    /// Needs a booking key, a token, or a machine that vouches for the user.
-    Book,
+    /// Needs a page key, a token, or a machine that vouches for the user. No request of this
+    /// scope names a program to run.
+    Act,
     /// Needs a token, or a machine that vouches for the user.
     Write,
     /// Needs a token made with `--admin`, or a machine that vouches for the user.
@@ -76,32 +77,35 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         Request::TryScript { .. } | Request::Replay(_) | Request::AdminLog(_) => {
             Access::Admin(Scope::Read)
         }
-        Request::Reserve { request, .. } if request.is_maintenance => Access::Admin(Scope::Book),
-        Request::Reserve { .. } | Request::Rebook { .. } => Access::User(Scope::Book),
-        Request::Revoke(Revocation::AllOf(Some(user))) if user != caller.name() => {
+        Request::Reserve { request, .. } if request.is_maintenance => Access::Admin(Scope::Act),
+        Request::Reserve { .. } | Request::Rebook { .. } => Access::User(Scope::Act),
+        Request::Credentials(Some(user)) if user != caller.name() => Access::Admin(Scope::Read),
+        // A browser that has lost its page key must still be able to sign out.
+        Request::Credentials(_) | Request::Revoke(Revocation::Current) => Access::User(Scope::Read),
+        Request::Revoke(what) if what.named_user().is_some_and(|user| user != caller.name()) => {
             Access::Admin(Scope::Configure)
         }
         Request::Act { action: JobAction::Suspend | JobAction::Resume, .. } => {
-            Access::Admin(Scope::Write)
+            Access::Admin(Scope::Act)
         }
-        Request::Submit { .. }
-        | Request::UpdateJob { .. }
-        | Request::DryRun(_)
+        Request::UpdateJob { .. }
         | Request::Act { .. }
-        | Request::Attach(_)
         | Request::SignalStep { .. }
+        | Request::Revoke(
+            Revocation::Token(_) | Revocation::AllOf(_) | Revocation::Listed { .. },
+        ) => Access::User(Scope::Act),
+        Request::Submit { .. }
+        | Request::DryRun(_)
+        | Request::Attach(_)
         | Request::SetMembers { .. }
-        | Request::SignIn(_)
-        | Request::Revoke(Revocation::Token(_) | Revocation::AllOf(_)) => {
-            Access::User(Scope::Write)
-        }
+        | Request::SignIn(_) => Access::User(Scope::Write),
         Request::Token { administers: true, .. } => Access::Admin(Scope::CreateToken),
         Request::Token { administers: false, .. } | Request::Feed => {
             Access::User(Scope::CreateToken)
         }
         Request::Import(_) => Access::Admin(Scope::Configure),
         Request::Administer { order, .. } => match order {
-            AdminRequest::Node(..) => Access::Admin(Scope::Write),
+            AdminRequest::Node(..) => Access::Admin(Scope::Act),
             AdminRequest::Rule(_) => Access::Admin(Scope::Configure),
             AdminRequest::Change(change) => required_access_for_change(change),
         },
@@ -111,7 +115,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
 fn required_access_for_change(change: &SettingsChange) -> Access {
     match change {
         SettingsChange::Invite { role: Some(Role::Collector), .. } => Access::CollectorRoot,
-        SettingsChange::Silence(_) | SettingsChange::EndSilence(_) => Access::Admin(Scope::Write),
+        SettingsChange::Silence(_) | SettingsChange::EndSilence(_) => Access::Admin(Scope::Act),
         SettingsChange::Invite { .. }
         | SettingsChange::TrustNode(..)
         | SettingsChange::RevokeNode(_)
@@ -130,8 +134,8 @@ fn required_access_for_change(change: &SettingsChange) -> Access {
 fn check_scope(caller: &Caller, scope: Scope) -> Result<(), ApiError> {
     match scope {
         Scope::Read => Ok(()),
-        Scope::Book if caller.may_book => Ok(()),
-        Scope::Book | Scope::Write | Scope::Configure | Scope::CreateToken if caller.read_only => {
+        Scope::Act if caller.has_page_key => Ok(()),
+        Scope::Act | Scope::Write | Scope::Configure | Scope::CreateToken if caller.read_only => {
             forbidden("a cookie is read-only, so this needs a bearer token")
         }
         // Tokens are restricted by default, because they end up in scripts and are sent over the
@@ -143,7 +147,7 @@ fn check_scope(caller: &Caller, scope: Scope) -> Result<(), ApiError> {
         Scope::CreateToken if caller.machine.is_none() => {
             forbidden("a token cannot be used to create another token")
         }
-        Scope::Book | Scope::Write | Scope::Configure | Scope::CreateToken => Ok(()),
+        Scope::Act | Scope::Write | Scope::Configure | Scope::CreateToken => Ok(()),
     }
 }
 
@@ -152,7 +156,8 @@ impl Authenticator {
         // Check the token again, since the settings may have received a revocation after it was
         // read.
         let is_invalid = |token| !self.mesh.settings().accepts_token(token, Timestamp::now());
-        if caller.token.as_ref().is_some_and(is_invalid) {
+        let presented = caller.presented.iter().map(|credential| &credential.token);
+        if caller.token.iter().chain(presented).any(is_invalid) {
             return forbidden("the token has expired or been revoked");
         }
         self.check_access(caller, required_access(request, caller))

@@ -1,6 +1,8 @@
 //! The caller of a request, who vouches for them, and what their credential allows.
 
 use anthill_collector::look_up_uid;
+use anthill_consensus::state::credentials::Credential;
+use anthill_protocol::api::credentials::CredentialKind;
 use anthill_protocol::config::settings::{AdminAction, Settings, TokenRef};
 use anthill_protocol::encoding::codec;
 use anthill_protocol::rpc::request::ApiError;
@@ -12,7 +14,8 @@ use serde::{Deserialize, Serialize};
 /// Who asserted the caller's identity. A token keeps the voucher of the request that created it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Voucher {
-    /// A collector's machine, or a proxy that the collector is configured to trust.
+    /// A collector's machine, or a proxy or OpenID provider that the collector is configured to
+    /// trust.
     Collector,
     /// A node. It can confer admin rights only while this enrolment is marked as trusted.
     Node { name: Name, enrolment: Revision },
@@ -58,13 +61,17 @@ pub struct Caller {
     pub(crate) may_administer: bool,
     /// True for a browser cookie, which other programs on the same host may also receive.
     pub(crate) read_only: bool,
-    /// Whether the caller may change reservations despite being read-only.
-    pub(crate) may_book: bool,
+    /// Whether the caller may make the changes that pages offer, despite being read-only.
+    #[serde(rename = "may_book")]
+    pub(crate) has_page_key: bool,
     #[serde(default)]
     pub(crate) voucher: Voucher,
     /// The API token that the caller presented, or from which their sign-in was created.
     #[serde(default)]
     pub(crate) token: Option<TokenRef>,
+    /// The session, token or feed that came with the request.
+    #[serde(default)]
+    pub(crate) presented: Option<Box<Credential>>,
 }
 
 impl Caller {
@@ -76,9 +83,10 @@ impl Caller {
             is_collectors_root: false,
             may_administer: false,
             read_only: true,
-            may_book: false,
+            has_page_key: false,
             voucher: Voucher::Collector,
             token: None,
+            presented: None,
         }
     }
 
@@ -99,8 +107,28 @@ impl Caller {
         &self.user.name
     }
 
-    pub fn is_same_user(&self, other: &Self) -> bool {
-        self.user == other.user
+    /// Returns the identity of a new token for the caller. `expires` is in Unix seconds.
+    pub(crate) fn new_token(&self, settings: &Settings, expires: i64) -> TokenRef {
+        TokenRef {
+            user: self.user.name.clone(),
+            id: RandomId::generate(),
+            generation: settings.token_generation,
+            issued: settings.revision,
+            expires,
+        }
+    }
+
+    /// Describes one of the caller's tokens, for the list of their credentials.
+    pub(crate) fn credential(&self, kind: CredentialKind, token: TokenRef) -> Credential {
+        Credential {
+            kind,
+            parent: self.token.clone().filter(|parent| *parent != token),
+            token,
+            uid: self.user.uid,
+            may_administer: kind == CredentialKind::Token && self.may_administer,
+            description: None,
+            created_at: None,
+        }
     }
 
     /// Builds an entry for the admin log. History keeps one entry for each time and id, and the

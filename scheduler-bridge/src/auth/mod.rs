@@ -13,7 +13,7 @@ use anthill_transport::mesh::Mesh;
 use jiff::Timestamp;
 
 use caller::{Caller, Voucher};
-use tokens::{COOKIE_SECONDS, TokenPurpose, TokenSigner};
+use tokens::{TokenPurpose, TokenSigner};
 
 /// Identifies callers, and decides what they may do.
 pub(crate) struct Authenticator {
@@ -40,17 +40,11 @@ impl Authenticator {
         self.tokens.issue(purpose, caller, &self.mesh.settings(), expires)
     }
 
-    /// Exchanges a sign-in code for a cookie, a booking key, and their lifetime in seconds.
-    pub(crate) fn redeem_sign_in_code(&self, code: &str) -> Option<(String, String, u64)> {
-        let caller = self.authenticate(TokenPurpose::Code, code)?;
-        let cookie = self.issue_token(TokenPurpose::Cookie, &caller, COOKIE_SECONDS);
-        Some((cookie, self.booking_key(&caller), COOKIE_SECONDS))
-    }
-
-    /// Issues a key that lets a page change reservations. Do not call this for a caller who has
-    /// only a cookie.
-    pub(crate) fn booking_key(&self, caller: &Caller) -> String {
-        self.issue_token(TokenPurpose::Booking, caller, COOKIE_SECONDS)
+    /// Returns `caller` with the rights that `key` gives, if it is a valid page key of theirs.
+    pub(crate) fn with_page_key(&self, caller: &Caller, key: &str) -> Option<Caller> {
+        let holder = self.authenticate(TokenPurpose::PageKey, key)?;
+        (holder.user == caller.user)
+            .then(|| Caller { presented: caller.presented.clone(), ..holder })
     }
 
     /// Identifies a user whose request `machine` relays: by their token, or else by the machine's
@@ -93,9 +87,10 @@ impl Authenticator {
                     is_collectors_root,
                     may_administer: true,
                     read_only: false,
-                    may_book: false,
+                    has_page_key: false,
                     voucher,
                     token: None,
+                    presented: None,
                 }
             }
         })

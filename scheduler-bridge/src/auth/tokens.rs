@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 
+use anthill_protocol::api::credentials::CredentialKind;
 use anthill_protocol::config::settings::{Settings, SettingsChange, TokenRef};
 use anthill_protocol::encoding::codec;
 use anthill_protocol::{RandomId, Revision, User};
@@ -27,11 +28,24 @@ pub enum TokenPurpose {
     Code,
     Cookie,
     Api,
-    /// Lets a signed-in page change reservations. The browser stores it by origin, including the
-    /// port.
-    Booking,
+    /// Lets a signed-in page make changes. The browser stores it by origin, including the port.
+    #[serde(rename = "Booking")]
+    PageKey,
     /// Allows reading the calendar feed.
     Feed,
+}
+
+impl TokenPurpose {
+    /// How a token of this purpose appears in its user's list. A code is too short-lived to be
+    /// listed, and a page key is of no use without its session.
+    pub(crate) fn listed_as(self) -> Option<CredentialKind> {
+        match self {
+            Self::Cookie => Some(CredentialKind::Session),
+            Self::Api => Some(CredentialKind::Token),
+            Self::Feed => Some(CredentialKind::Feed),
+            Self::Code | Self::PageKey => None,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,10 +111,19 @@ impl TokenSigner {
         settings: &Settings,
         expires: i64,
     ) -> String {
+        self.sign(purpose, caller, settings, &caller.new_token(settings, expires))
+    }
+
+    /// Returns the secret text of `token`, which must be the caller's.
+    pub(crate) fn sign(
+        &self,
+        purpose: TokenPurpose,
+        caller: &Caller,
+        settings: &Settings,
+        token: &TokenRef,
+    ) -> String {
         let Caller { user, is_collectors_root, may_administer, .. } = caller.clone();
-        let id = RandomId::generate();
-        let generation = settings.token_generation;
-        let issued = settings.revision;
+        let TokenRef { id, generation, issued, expires, .. } = *token;
         let claim = Claim {
             purpose,
             user,
@@ -159,16 +182,19 @@ impl TokenSigner {
             }
         }
         let Claim { user, is_collectors_root, may_administer, .. } = claim;
-        Some(Caller {
+        let mut caller = Caller {
             user,
             machine: None,
             is_collectors_root,
             may_administer,
             read_only: purpose != TokenPurpose::Api,
-            may_book: purpose == TokenPurpose::Booking,
+            has_page_key: purpose == TokenPurpose::PageKey,
             voucher,
-            token: if purpose == TokenPurpose::Api { Some(own) } else { parent },
-        })
+            token: if purpose == TokenPurpose::Api { Some(own.clone()) } else { parent },
+            presented: None,
+        };
+        caller.presented = purpose.listed_as().map(|kind| caller.credential(kind, own).into());
+        Some(caller)
     }
 }
 

@@ -201,9 +201,10 @@ mod tests {
             is_collectors_root: false,
             may_administer: false,
             read_only: false,
-            may_book: false,
+            has_page_key: false,
             voucher: Default::default(),
             token: None,
+            presented: None,
         };
         let wait = async |tasks| {
             timed(lone.bridge.publisher.wait_for_archiving(&caller, RandomId(3), &array(tasks)))

@@ -44,7 +44,7 @@ pub(super) async fn page(session: Extension<Session>, RawQuery(query): RawQuery)
     let listed = listed.drain(pager.rows.clone()).collect();
     let bridge = &session.state.bridge;
     let caller = &session.caller;
-    let key = if session.is_proxied { bridge.booking_key(caller) } else { String::new() };
+    let key = if session.is_proxied { bridge.page_key(caller) } else { String::new() };
     let frame = session.frame("Calendar", true);
     let is_admin = bridge.is_admin(caller);
     render(CalendarPage { frame, key, is_admin, listed, pager })

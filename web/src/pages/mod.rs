@@ -67,6 +67,8 @@ pub(crate) struct Frame {
     pub(crate) base: String,
     /// The signed-in user.
     pub(crate) user: Option<String>,
+    /// The page key of a user whom the proxy signed in. Other users get theirs when they sign in.
+    pub(crate) key: Option<String>,
     /// Whether the browser should keep refreshing the page.
     pub(crate) live: bool,
     /// Whether the page is a file that carries its own assets and links to nothing.
@@ -88,6 +90,7 @@ impl Session {
         Frame {
             base: self.state.base.clone(),
             user: Some(self.caller.name().into()),
+            key: self.is_proxied.then(|| self.state.bridge.page_key(&self.caller)),
             live,
             ..Frame::new(title)
         }

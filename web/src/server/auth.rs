@@ -110,8 +110,7 @@ pub(crate) async fn require_session(
             return refusal.into_response();
         }
         let key = headers.get(KEY_HEADER).and_then(|key| key.to_str().ok());
-        let booker = key.and_then(|key| bridge.authenticate(TokenPurpose::Booking, key));
-        let caller = booker.filter(|booker| booker.is_same_user(&caller)).unwrap_or(caller);
+        let caller = key.and_then(|key| bridge.with_page_key(&caller, key)).unwrap_or(caller);
         request.extensions_mut().insert(Session { state, caller, is_proxied });
         return next.run(request).await;
     };
@@ -119,8 +118,15 @@ pub(crate) async fn require_session(
     // Redirect to remove the code from the address bar. A single leading slash keeps the redirect
     // on this host.
     let page = format!("{}/{}", state.base, request.uri().path().trim_start_matches(['/', '\\']));
-    match (bridge.redeem_sign_in_code(&code), caller) {
-        (Some((token, key, seconds)), _) => {
+    match (bridge.redeem_sign_in_code(&code, String::new()).await, caller) {
+        (
+            Some(anthill_scheduler_bridge::BrowserSession {
+                cookie: token,
+                page_key: key,
+                lifetime_seconds: seconds,
+            }),
+            _,
+        ) => {
             let name = cookie_name(bridge);
             let path = if state.base.is_empty() { "/" } else { &state.base };
             let secure = if bridge.url().starts_with("https:") { "; Secure" } else { "" };

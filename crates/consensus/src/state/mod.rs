@@ -3,6 +3,7 @@
 
 pub mod closed_nodes;
 pub mod committed;
+pub mod credentials;
 pub mod settings_change;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::logging::variant_name;
 use closed_nodes::{check_running_jobs, exclude_closed_nodes, nodes_closed_to};
+use credentials::{Credential, CredentialList};
 use settings_change::SettingsCommand;
 
 /// The number of admin actions remembered, so that a retry is not applied twice.
@@ -52,6 +54,7 @@ pub enum Command {
     Settings(SettingsCommand),
     #[serde(rename = "Declare")]
     SetStaticMembership(StaticMembership),
+    ListCredential(Box<Credential>),
 }
 
 impl Command {
@@ -61,7 +64,7 @@ impl Command {
             Self::Queue(event) => variant_name(event),
             Self::Settings(SettingsCommand::Change(change)) => variant_name(change),
             Self::Settings(command) => variant_name(command),
-            Self::SetStaticMembership(_) => variant_name(self),
+            Self::SetStaticMembership(_) | Self::ListCredential(_) => variant_name(self),
         }
     }
 }
@@ -95,6 +98,8 @@ pub struct ReplicatedState {
     pub settings: Settings,
     #[serde(rename = "declared")]
     pub static_membership: Option<StaticMembership>,
+    #[serde(default, skip_serializing_if = "CredentialList::is_empty")]
+    pub credentials: CredentialList,
     actions: VecDeque<(RandomId, String, Applied)>,
 }
 
@@ -206,7 +211,7 @@ impl ReplicatedState {
         command: Command,
         effects: &mut Vec<Effect>,
     ) -> anthill_scheduler::EventResult {
-        let Self { scheduler, settings, static_membership, .. } = self;
+        let Self { scheduler, settings, static_membership, credentials, .. } = self;
         let mut events = Vec::new();
         let mut before = Vec::new();
         if !matches!(command, Command::Queue(_)) {
@@ -243,6 +248,10 @@ impl ReplicatedState {
             }
             Command::Settings(settings_command) => {
                 settings_change::apply(settings, stamp, settings_command)?
+            }
+            Command::ListCredential(credential) => {
+                credentials.add(*credential, settings, stamp.at);
+                return Ok(None);
             }
             Command::SetStaticMembership(machines) => {
                 if static_membership

@@ -1,5 +1,6 @@
 //! The queries and views behind the commands and the HTTP API.
 
+pub mod credentials;
 pub mod dry_run;
 pub mod import;
 pub mod listing;

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::alert::{AlertFilter, AlertView, ReplayRequest, Silence};
+use crate::api::credentials::CredentialView;
 use crate::api::dry_run::DryRunView;
 use crate::api::import::{ImportOutcome, ImportedJob};
 use crate::api::listing::{QueueQuery, QueueView, TaskSummary};
@@ -139,7 +140,12 @@ pub enum Request {
         lifetime_seconds: u64,
         /// Whether the token may change settings, provided that its user may.
         administers: bool,
+        /// What the token is for, to tell it from others in the list.
+        #[serde(default)]
+        name: Option<String>,
     },
+    /// Lists the sessions, tokens and feeds of the named user, or else of the caller.
+    Credentials(Option<String>),
     Revoke(Revocation),
     Settings,
     Rules,
@@ -211,6 +217,22 @@ pub enum Revocation {
     Token(String),
     /// Every token and sign-in of the named user, or else of the caller.
     AllOf(Option<String>),
+    /// One entry in the list of the named user's credentials, or else of the caller's.
+    Listed {
+        user: Option<String>,
+        id: String,
+    },
+    /// The session or token that comes with this request.
+    Current,
+}
+
+impl Revocation {
+    pub fn named_user(&self) -> Option<&str> {
+        match self {
+            Self::AllOf(user) | Self::Listed { user, .. } => user.as_deref(),
+            Self::Token(_) | Self::Current => None,
+        }
+    }
 }
 
 /// A change that only an admin may make.
@@ -307,6 +329,7 @@ responses! {
     Snapshot(Box<Snapshot>),
     Series(Vec<Series>),
     Settings(SettingsView),
+    Credentials(Vec<CredentialView>),
     AdminLog(Vec<AdminAction>),
     Rules(Box<RulesView>),
     Budgets(Vec<BudgetView>),
@@ -383,6 +406,7 @@ impl Request {
             | Self::Alerts(_)
             | Self::Reservations(_)
             | Self::Frameworks
+            | Self::Credentials(_)
             | Self::Rules
             | Self::Budgets
             | Self::AdminLog(_) => AnswerSize::List,

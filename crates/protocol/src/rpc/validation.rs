@@ -11,6 +11,7 @@ use std::path::Path;
 use jiff::Timestamp;
 
 use super::request::{AdminRequest, ApiError, JobAction, Request};
+use crate::api::credentials::MAX_TOKEN_NAME_BYTES;
 use crate::api::steps::MAX_JOBS_PER_STEP_QUERY;
 use crate::config::rules::RuleChange;
 use crate::config::settings::{Setting, SettingsChange};
@@ -61,6 +62,8 @@ pub enum InvalidValue {
     BackwardRange,
     #[error("one request may ask for the steps of at most {MAX_JOBS_PER_STEP_QUERY} jobs")]
     TooManyJobsForSteps,
+    #[error("a token's name must be one line of 1 to {MAX_TOKEN_NAME_BYTES} bytes")]
+    TokenName,
 }
 
 impl From<InvalidValue> for ApiError {
@@ -269,7 +272,14 @@ impl Request {
             Self::Act { action: JobAction::Signal(sent), .. } => signal(*sent),
             Self::Administer { order: AdminRequest::Rule(order), .. } => rule_change(order),
             Self::Administer { order: AdminRequest::Change(order), .. } => change(order, now),
-            Self::Token { lifetime_seconds, .. } => duration("lifetime_seconds", *lifetime_seconds),
+            Self::Token { lifetime_seconds, name, .. } => {
+                let is_plain = |name: &str| {
+                    (1..=MAX_TOKEN_NAME_BYTES).contains(&name.len())
+                        && !name.contains(char::is_control)
+                };
+                require(name.as_deref().is_none_or(is_plain), InvalidValue::TokenName)?;
+                duration("lifetime_seconds", *lifetime_seconds)
+            }
             Self::Steps(jobs) => {
                 require(jobs.len() <= MAX_JOBS_PER_STEP_QUERY, InvalidValue::TooManyJobsForSteps)
             }

@@ -45,9 +45,29 @@ pub struct CollectorConfig {
     pub proxy_addresses: Vec<IpAddr>,
     pub proxy_secret_file: Option<PathBuf>,
     pub proxy_user_header: Option<String>,
+    pub openid: Option<OpenIdSettings>,
     pub slurm_commands: Option<PathBuf>,
     #[serde(deserialize_with = "duration")]
     pub slurm_interval: Option<Duration>,
+}
+
+/// How to sign users in through the site's OpenID provider.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OpenIdSettings {
+    pub issuer: String,
+    #[serde(deserialize_with = "deserialize_as_text")]
+    pub client_id: String,
+    pub client_secret_file: Option<PathBuf>,
+    /// This has no default, because only the site knows which claim its users cannot edit.
+    pub user_claim: String,
+    pub user_domain: Option<String>,
+    #[serde(default, deserialize_with = "count")]
+    pub min_uid: Option<NonZeroU32>,
+    #[serde(default, deserialize_with = "words")]
+    pub scopes: BTreeSet<String>,
+    #[serde(default, deserialize_with = "duration")]
+    pub session_lifetime: Option<Duration>,
 }
 
 #[derive(Default, Deserialize)]
