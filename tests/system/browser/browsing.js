@@ -72,14 +72,23 @@ export function shoot(page, name) {
   return page.screenshot({ path: join(screenshots, `${name}.png`), fullPage: true });
 }
 
-// Waits until a line of non-zero length is on the screen, and returns what plotly has drawn.
+// Waits until a line of non-zero length is on the screen, and returns the chart's first trace. Fails
+// unless the line has a corner at each of the trace's values, and nowhere else.
 export async function drawn(page, chart) {
   await page.locator(`#chart-${chart}`).scrollIntoViewIfNeeded();
-  await page.locator(`#chart-${chart} .js-line[d*="L"]`).first().waitFor({ state: "attached" });
-  return page.locator(`#chart-${chart} .plot`).evaluate((plot) => ({
-    points: plot.data[0].x.map((time, n) => [time / 1000, plot.data[0].y[n]]),
-    range: plot.layout.xaxis.range.map((time) => new Date(time) / 1000),
-    unit: plot.layout.yaxis.title.text,
-    levels: plot.layout.shapes.map((shape) => shape.y0),
+  await page.locator(`#chart-${chart} path.line[d*="L"]`).first().waitFor({ state: "attached" });
+  const { traces: [trace], unit, levels, range, scale, outline } = await page.locator(`#chart-${chart}`).evaluate((figure) => ({
+    ...JSON.parse(figure.dataset.chart),
+    range: figure.querySelector(".plot-area").dataset.range.split(" ").map(Number),
+    scale: figure.querySelector(".plot svg").dataset.scale.split(" ").map(Number),
+    outline: [...figure.querySelectorAll("g:first-child > :is(.line, .dots)")].map((path) => path.getAttribute("d")).join(""),
   }));
+  const points = trace.values.map((value, n) => [trace.from + n * trace.interval, value]);
+  const percent = (number, [first, last]) => (100 * (number - first)) / (last - first);
+  const isInside = ([x]) => x >= 0 && x <= 100;
+  const expected = points.filter(([, value]) => value !== null).map(([second, value]) => [percent(second, range), 100 - percent(value, scale)]).filter(isInside);
+  const corners = [...outline.matchAll(/[ML]([-\d.]+),([-\d.]+)/g)].map(([, x, y]) => [Number(x), Number(y)]).filter(isInside).sort(([a], [b]) => a - b);
+  assert.equal(corners.length, expected.length, chart);
+  corners.forEach(([x, y], n) => assert.ok(Math.hypot(x - expected[n][0], y - expected[n][1]) < 0.01, `${chart}: ${x},${y} for ${expected[n]}`));
+  return { points, range, unit, levels: levels.map(({ value }) => value) };
 }

@@ -142,11 +142,12 @@ impl Chart {
         self.traces.is_empty() && self.events.is_empty()
     }
 
-    /// Returns the chart's height in pixels. A heat map grows with its rows.
+    /// Returns the chart's least height in pixels. A heat map grows with its rows, and the browser
+    /// makes a timeline as tall as its labels need.
     pub(crate) fn height(&self) -> usize {
         match self.traces.first() {
-            Some(Trace { style: Style::Row, .. }) => (70 + 16 * self.traces.len()).clamp(120, 420),
-            None if !self.events.is_empty() => 130,
+            Some(Trace { style: Style::Row, .. }) => (42 + 16 * self.traces.len()).clamp(90, 420),
+            None if !self.events.is_empty() => 60,
             _ => 185,
         }
     }

@@ -8,12 +8,26 @@ use axum::response::{IntoResponse, Response};
 
 use super::error;
 
-pub(crate) const STYLE: &str = include_str!("../../assets/site.css");
+pub(crate) const STYLE: &str = concat!(
+    include_str!("../../assets/site.css"),
+    include_str!("../../assets/charts.css"),
+    include_str!("../../assets/print.css")
+);
 pub(crate) const SCRIPT: &str = include_str!("../../assets/site.js");
 pub(crate) const SELECTION: &str = include_str!("../../assets/selection.js");
 pub(crate) const FLAME: &str = include_str!("../../assets/flame.js");
-pub(crate) static CHARTS: LazyLock<String> =
-    LazyLock::new(|| bundle(&[include_str!("../../assets/charts.js")]));
+pub(crate) static CHARTS: LazyLock<String> = LazyLock::new(|| {
+    bundle(&[
+        include_str!("../../assets/charts/model.js"),
+        include_str!("../../assets/charts/axes.js"),
+        include_str!("../../assets/charts/lines.js"),
+        include_str!("../../assets/charts/heat_map.js"),
+        include_str!("../../assets/charts/timeline.js"),
+        include_str!("../../assets/charts/figures.js"),
+        include_str!("../../assets/charts/cursor.js"),
+        include_str!("../../assets/charts.js"),
+    ])
+});
 
 /// The name and text of everything that is served under `/assets`.
 static ASSETS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
