@@ -31,6 +31,7 @@ pub(crate) fn needs_complete_copy(request: &Request) -> bool {
             | Request::ArrayTasks(_)
             | Request::Nodes
             | Request::Usage(_)
+            | Request::Timeline(_)
             | Request::Rules
             | Request::Budgets
             | Request::Frameworks

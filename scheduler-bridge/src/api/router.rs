@@ -146,6 +146,9 @@ impl Api {
             Request::CaCertificate => Response::Text(self.authority.certificate_pem()),
             Request::Exposition => Response::Text(self.exposition(caller).await?),
             Request::Query(query) => Response::Series(self.query(caller, query).await?),
+            Request::Promql(_) | Request::Timeline(_) => {
+                return Err(ApiError::NotNow("PromQL is not served yet".into()));
+            }
             SignIn(job) => {
                 let page = match job {
                     Some(id) => self.urls.job(self.views.record(caller, id).await?.id),

@@ -68,6 +68,8 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::Reservation(_)
         | Request::Frameworks
         | Request::Query(_)
+        | Request::Promql(_)
+        | Request::Timeline(_)
         | Request::MetricNames(_)
         | Request::Exposition
         | Request::CaCertificate

@@ -13,10 +13,12 @@ use crate::api::import::{ImportOutcome, ImportedJob};
 use crate::api::listing::{QueueQuery, QueueView, TaskSummary};
 use crate::api::priority::{JobPriority, PriorityQuery};
 use crate::api::profile::{Finding, Profile, Script, Series};
+use crate::api::promql::{PromqlOutcome, PromqlRequest};
 use crate::api::search::JobFilter;
 use crate::api::stacks::{Snapshot, StackReport, StackSelection};
 use crate::api::status::Status;
 use crate::api::steps::JobSteps;
+use crate::api::timeline::ClusterTimeline;
 use crate::api::usage::{UsageQuery, UsageReport};
 use crate::api::view::{FrameworkView, JobView, NodeView, UpdatedJob};
 use crate::config::budget::BudgetView;
@@ -128,6 +130,9 @@ pub enum Request {
     Frameworks,
     /// A query for metric series.
     Query(Query),
+    Promql(PromqlRequest),
+    /// The whole cluster's load over a period.
+    Timeline(Range<Timestamp>),
     /// The names of the metrics that a node is sending now.
     MetricNames(Name),
     /// The latest values for nodes, jobs and the cluster itself, in Prometheus's text format.
@@ -328,6 +333,8 @@ responses! {
     StackReport(Box<StackReport>),
     Snapshot(Box<Snapshot>),
     Series(Vec<Series>),
+    Promql(PromqlOutcome),
+    Timeline(Box<ClusterTimeline>),
     Settings(SettingsView),
     Credentials(Vec<CredentialView>),
     AdminLog(Vec<AdminAction>),
@@ -392,6 +399,8 @@ impl Request {
             | Self::Stacks(_)
             | Self::Usage(_)
             | Self::Exposition
+            | Self::Promql(_)
+            | Self::Timeline(_)
             | Self::DryRun(_)
             | Self::Replay(_) => AnswerSize::Bulk,
             Self::Status

@@ -286,6 +286,9 @@ impl Request {
             Self::SignalStep { signal, .. } => {
                 require(signal.number.is_none_or(|it| SIGNALS.contains(&it)), InvalidValue::Signal)
             }
+            Self::Timeline(period) => {
+                require(period.start < period.end, InvalidValue::BackwardRange)
+            }
             Self::Query(query) => duration("interval", query.interval_seconds),
             Self::StackReport { selection, .. } => {
                 let range = selection.from.zip(selection.to);
