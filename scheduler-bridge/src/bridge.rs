@@ -12,7 +12,7 @@ use anthill_consensus::state::committed::CommittedState;
 use anthill_plugins::{LocalPlugins, reactions};
 use anthill_protocol::rpc::message::{CollectorHealth, MAX_MESSAGE_BYTES, RelayedRequest};
 use anthill_protocol::rpc::request::{Answer, ApiError, Request};
-use anthill_protocol::{Name, User, https_url};
+use anthill_protocol::{JobId, Name, User, https_url};
 use anthill_transport::link::Endpoint;
 use anthill_transport::memory_budget::MemoryBudget;
 use anthill_transport::mesh::Mesh;
@@ -44,6 +44,7 @@ use crate::error::{BridgeError, Remedy};
 use crate::jobs::estimates::Estimates;
 use crate::jobs::records::JobLookup;
 use crate::jobs::views::JobViews;
+use crate::jobs::visibility::JobRights;
 use crate::mesos::{MesosCall, MesosReply, MesosService};
 use crate::server::Server;
 use crate::slurm::SlurmConfig;
@@ -440,6 +441,16 @@ impl Bridge {
 
     pub fn is_admin(&self, caller: &Caller) -> bool {
         self.auth.is_admin(caller)
+    }
+
+    /// Returns what the caller may do to a job, if anything, so that a page offers only that.
+    pub async fn job_rights(&self, caller: &Caller, id: JobId) -> Option<JobRights> {
+        self.api.views.rights(caller, id).await
+    }
+
+    /// Returns the error that any change would get, if the cluster has no quorum.
+    pub fn quorum_error(&self) -> Option<ApiError> {
+        self.consensus.quorum_error()
     }
 
     /// Authorises a request and answers it.

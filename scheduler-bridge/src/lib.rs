@@ -46,5 +46,6 @@ pub use bridge::{Bridge, BridgeConfig};
 pub use cluster::backup::Backup;
 pub use cluster::data_dir::has_disk_space;
 pub use error::{BridgeError, Remedy};
+pub use jobs::visibility::JobRights;
 pub use mesos::{MESOS_VERSION, MesosCall, MesosReply};
 pub use slurm::SlurmConfig;

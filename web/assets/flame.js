@@ -31,8 +31,10 @@ const HINT = "Select a box to zoom in, and a box above it to zoom out. With the 
 
 /** @param {string} id */
 const part = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
-const canvas = /** @type {HTMLCanvasElement} */ (part("flame-canvas"));
-const searchField = /** @type {HTMLInputElement} */ (part("flame-search"));
+/** Both are found by `attach`. @type {HTMLCanvasElement} */
+let canvas;
+/** @type {HTMLInputElement} */
+let searchField;
 
 /** What the user has chosen. `zoom` and `focus` are ids of calls, so they stay valid when the tree is rebuilt. */
 const state = { search: "", isReversed: false, zoom: 0, focus: 0 };
@@ -352,7 +354,11 @@ function onFunctionClick({ target }) {
   reveal(widest);
 }
 
-if (canvas) {
+/** Starts to use the page's canvas. A waiting job's page has none until a refresh adds it. */
+function attach() {
+  canvas = /** @type {HTMLCanvasElement} */ (part("flame-canvas"));
+  searchField = /** @type {HTMLInputElement} */ (part("flame-search"));
+  graph.source = "";
   canvas.addEventListener("pointermove", (event) => describe(callAt(event)));
   canvas.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && describe(undefined));
   canvas.addEventListener("click", (event) => {
@@ -368,17 +374,25 @@ if (canvas) {
     canvas.focus({ preventScroll: true });
     zoomTo(graph.root);
   });
-  document.addEventListener("click", onFunctionClick);
-  document.addEventListener("anthill:change", () => update({}));
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
-  addEventListener("resize", draw);
-  addEventListener("hashchange", () => {
-    readLink();
-    draw();
-  });
   readLink();
   describe(undefined);
   draw();
 }
+
+function followPage() {
+  if (canvas?.isConnected) update({});
+  else if (part("flame-canvas")) attach();
+}
+
+const whileShown = (/** @type {() => void} */ handler) => () => canvas?.isConnected && handler();
+document.addEventListener("click", onFunctionClick);
+document.addEventListener("anthill:change", followPage);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", whileShown(draw));
+addEventListener("resize", whileShown(draw));
+addEventListener("hashchange", whileShown(() => {
+  readLink();
+  draw();
+}));
+followPage();
 
 export {};

@@ -4,6 +4,8 @@
 // changed is touched, so whatever the user or a script has done to the page stays: typed text, the
 // selection, the focus, open folds, scroll positions and drawn charts.
 
+/** @typedef {(shown: Element, newer: Element) => boolean} Postpone Whether to leave an element for a later update. */
+
 /** The node on the page for each node of the server's previous copy. @type {WeakMap<Node, ChildNode>} */
 const shownFor = new WeakMap();
 
@@ -19,16 +21,100 @@ function pair(served, shown) {
 }
 
 /**
- * Returns what two nodes must share for one to be an update of the other. Links and actions are
- * identified by their targets, or a button under the pointer could turn into another job's.
+ * Returns up to three keys by which a node is recognised in a newer copy, with the surest first.
+ * A row or a button has only one, or the button under the pointer could turn into another job's.
  * @param {Node} node
+ * @returns {string[]}
  */
-function identity(node) {
-  if (!(node instanceof Element)) return node.nodeName;
-  const own = node.getAttribute("id") ?? node.getAttribute("data-action") ?? node.getAttribute("href");
-  if (own !== null) return `${node.nodeName} ${own}`;
-  const rowLink = node instanceof HTMLTableRowElement ? node.cells[0]?.querySelector("a")?.getAttribute("href") : null;
-  return `${node.nodeName} ${rowLink ?? node.classList[0] ?? ""}`;
+function keysOf(node) {
+  if (!(node instanceof Element)) return [node.nodeName];
+  const tagged = (/** @type {unknown[]} */ ...keys) => keys.map((key) => `${node.nodeName} ${key}`);
+  const own = node.getAttribute("id") ?? node.getAttribute("data-action");
+  if (own !== null) return tagged(`#${own}`);
+  if (node instanceof HTMLTableRowElement) return tagged(node.querySelector("a")?.getAttribute("href") ?? node.cells[0]?.textContent);
+  if (node.matches("a")) return tagged(node.getAttribute("href"), node.textContent);
+  if (node.matches("p, li, dt, dd, h2, option")) return tagged(node.textContent, node.className, node.classList[0]);
+  return tagged(`${node.className} ${node.firstElementChild?.id}`, node.className, node.classList[0]);
+}
+
+/**
+ * Returns, for each child of `newer` that updates a child of `served`, that child.
+ * @param {Element} served
+ * @param {Element} newer
+ */
+function matchChildren(served, newer) {
+  const keyed = (/** @type {Element} */ parent) => new Map([...parent.childNodes].map((child) => [child, keysOf(child)]));
+  const [before, after] = [keyed(served), keyed(newer)];
+  /** @type {Map<ChildNode, ChildNode>} */
+  const matches = new Map();
+  for (let round = 0; round < 3; round++) {
+    /** @type {Map<string, ChildNode[]>} */
+    const candidates = new Map();
+    for (const [child, keys] of [...before].reverse()) {
+      if (round >= keys.length) continue;
+      if (!candidates.has(keys[round])) candidates.set(keys[round], []);
+      candidates.get(keys[round])?.push(child);
+    }
+    for (const [child, keys] of after) {
+      const match = candidates.get(keys[round])?.pop();
+      if (!match) continue;
+      matches.set(child, match);
+      before.delete(match);
+      after.delete(child);
+    }
+  }
+  return matches;
+}
+
+/**
+ * Returns whether a node holds the focus or the start of the selection, which it would lose by moving.
+ * @param {Node} shown
+ */
+function isInUse(shown) {
+  return shown.contains(document.activeElement) || shown.contains(getSelection()?.anchorNode ?? null);
+}
+
+/**
+ * Puts `nodes` in `parent` in this order, by moving the others around those that are in order already.
+ * @param {Element} parent
+ * @param {ChildNode[]} nodes
+ */
+function arrange(parent, nodes) {
+  const places = new Map([...parent.childNodes].map((child, place) => [child, place]));
+  if (nodes.every((node, place) => places.get(node) === place)) return;
+  const inUse = nodes.findIndex((node) => node instanceof Element && isInUse(node));
+  let lastPlace = -1;
+  nodes.forEach((node, n) => {
+    const place = places.get(node) ?? -1;
+    const limit = n < inUse ? (places.get(nodes[inUse]) ?? Infinity) : Infinity;
+    if (node instanceof Element && place > lastPlace && place < limit) lastPlace = place;
+    else if (n === 0 && parent.firstChild !== node) parent.prepend(node);
+    else if (n > 0 && nodes[n - 1].nextSibling !== node) nodes[n - 1].after(node);
+  });
+}
+
+/**
+ * @param {Element} served
+ * @param {Element} newer
+ * @param {Element} shown
+ * @param {Postpone} postpone
+ */
+function patchChildren(served, newer, shown, postpone) {
+  const matches = matchChildren(served, newer);
+  const kept = new Set(matches.values());
+  for (const child of [...served.childNodes].filter((child) => !kept.has(child))) {
+    shownFor.get(child)?.remove();
+    child.remove();
+  }
+  const nodes = [...newer.childNodes].flatMap((child) => {
+    const match = matches.get(child);
+    if (match) patchNode(match, child, postpone);
+    else pair(child, document.importNode(child, true));
+    const node = shownFor.get(served.appendChild(match ?? child));
+    // A child that a script has taken off the page stays off it.
+    return node && (!match || node.parentNode === shown) ? [node] : [];
+  });
+  arrange(shown, nodes);
 }
 
 /**
@@ -37,12 +123,6 @@ function identity(node) {
  * @param {string} text
  */
 function patchText(shown, text) {
-  const dropped = droppedLength(shown.data, text);
-  if (dropped > 0) {
-    shown.appendData(text.slice(shown.length - dropped));
-    shown.deleteData(0, dropped);
-    return;
-  }
   const old = shown.data;
   const shorter = Math.min(old.length, text.length);
   let start = 0;
@@ -50,20 +130,6 @@ function patchText(shown, text) {
   let end = 0;
   while (end < shorter - start && old.at(-1 - end) === text.at(-1 - end)) end++;
   shown.replaceData(start, old.length - start - end, text.slice(start, text.length - end));
-}
-
-/**
- * Returns how much of its start `old` has lost, if `text` is a later tail of the same log, and otherwise 0.
- * @param {string} old
- * @param {string} text
- */
-function droppedLength(old, text) {
-  const firstLine = text.slice(0, text.indexOf("\n") + 1);
-  if (!firstLine.trim()) return 0;
-  for (let at = old.indexOf(firstLine); at >= 0; at = old.indexOf(firstLine, at + 1)) {
-    if (text.startsWith(old.slice(at))) return at;
-  }
-  return 0;
 }
 
 /**
@@ -85,78 +151,20 @@ function patchAttributes(served, newer, shown) {
 }
 
 /**
- * Pairs each of `newer`'s children with the child of `served` that it updates, if there is one.
- * @param {Element} served
- * @param {Element} newer
- * @returns {Map<ChildNode, ChildNode | undefined>}
- */
-function matchChildren(served, newer) {
-  /** @type {Map<string, ChildNode[]>} */
-  const unmatched = new Map();
-  for (const child of [...served.childNodes].reverse()) {
-    const key = identity(child);
-    if (!unmatched.get(key)?.push(child)) unmatched.set(key, [child]);
-  }
-  return new Map([...newer.childNodes].map((child) => [child, unmatched.get(identity(child))?.pop()]));
-}
-
-/**
- * Returns whether a node holds the focus or a part of the selection, which it would lose by moving.
- * @param {Node} shown
- */
-function isInUse(shown) {
-  const selection = getSelection();
-  return [document.activeElement, selection?.anchorNode, selection?.focusNode].some((node) => node && shown.contains(node));
-}
-
-/**
- * @param {Element} served
- * @param {Element} newer
- * @param {Element} shown
- */
-function patchChildren(served, newer, shown) {
-  const matches = matchChildren(served, newer);
-  const kept = new Set(matches.values());
-  for (const child of [...served.childNodes].filter((child) => !kept.has(child))) {
-    shownFor.get(child)?.remove();
-    child.remove();
-  }
-  // A child that a script has taken off the page stays off it.
-  const placed = [...served.childNodes].flatMap((child) => shownFor.get(child) ?? []).filter((node) => node.parentNode === shown);
-  const waiting = new Set(placed);
-  let next = 0;
-  for (const [child, match] of matches) {
-    if (match) patchNode(match, child);
-    else pair(child, document.importNode(child, true));
-    served.append(match ?? child);
-    const node = shownFor.get(match ?? child);
-    if (!node || (match && !waiting.has(node))) continue;
-    while (next < placed.length && !waiting.has(placed[next])) next++;
-    if (match && (node === placed[next] || (node instanceof Element && (placed[next] instanceof Text || isInUse(node))))) {
-      // The node stays, and those that it overtakes are moved when their turn comes.
-      next = placed.indexOf(node, next) + 1 || next;
-      if (placed[next - 1] !== node) shown.insertBefore(node, placed[next] ?? null);
-    } else {
-      shown.insertBefore(node, placed[next] ?? null);
-    }
-    waiting.delete(node);
-  }
-}
-
-/**
  * Makes `served` equal to `newer`, and makes the same changes to the page.
  * @param {Node} served
  * @param {Node} newer
+ * @param {Postpone} postpone
  */
-function patchNode(served, newer) {
-  const shown = shownFor.get(served);
+function patchNode(served, newer, postpone) {
   if (served.isEqualNode(newer)) return;
+  const shown = shownFor.get(served);
   if (served instanceof CharacterData && newer instanceof CharacterData && shown instanceof CharacterData) {
     served.data = newer.data;
     patchText(shown, newer.data);
-  } else if (served instanceof Element && newer instanceof Element && shown instanceof Element) {
+  } else if (served instanceof Element && newer instanceof Element && shown instanceof Element && !postpone(shown, newer)) {
     patchAttributes(served, newer, shown);
-    patchChildren(served, newer, shown);
+    patchChildren(served, newer, shown, postpone);
   }
 }
 
@@ -164,10 +172,11 @@ function patchNode(served, newer) {
  * Returns a function that updates `shown` from a newer copy, which it consumes. Call this before any
  * script has changed `shown`.
  * @param {Element} shown
+ * @param {Postpone} postpone
  * @returns {(newer: Element) => void}
  */
-export function patcher(shown) {
+export function patcher(shown, postpone) {
   const served = document.implementation.createHTMLDocument().importNode(shown, true);
   pair(served, shown);
-  return (newer) => patchNode(served, newer);
+  return (newer) => patchNode(served, newer, postpone);
 }

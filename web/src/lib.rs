@@ -6,7 +6,7 @@
 //! - `server` accepts connections, authenticates callers, and limits the resources that each can
 //!   take.
 //! - `charts` prepares chart data, which `assets/charts.js` draws.
-//! - `pages` renders the HTML. `assets/site.js` keeps a live page fresh by fetching it again.
+//! - `pages` renders the HTML. `assets/live.js` keeps a live page fresh by fetching it again.
 //! - `api` serves `/api/v1`, including the endpoint for Mesos frameworks.
 
 mod api;
@@ -70,7 +70,7 @@ pub async fn serve(
         .route("/api/v1/scheduler", post(mesos::call).with_state(state.clone()))
         .route("/version", get(mesos::version))
         .route("/healthz", get("ok\n"))
-        .route("/assets/{name}", get(assets::serve))
+        .route("/assets/{*path}", get(assets::serve))
         .layer(from_fn_with_state(state.clone(), plain_http::require_encryption))
         .layer(from_fn_with_state(state.clone(), pages::error::render_error))
         .layer(map_response(add_security_headers));

@@ -68,12 +68,16 @@ fn risks(collectors: &[CollectorStatus], reports: &BTreeMap<Name, CollectorRepor
             risks.push(format!("some collectors reach each other only through {}", one.name));
         }
     }
-    let lost = collectors.len() - collectors.iter().filter(works).count();
-    if risks.is_empty() && lost >= 2 {
+    let lost: Vec<&CollectorStatus> = collectors.iter().filter(|one| !works(one)).collect();
+    if risks.is_empty() && lost.len() >= 2 {
         risks.push(format!(
-            "{lost} collectors are unavailable, so some samples may have only one \
-                 reachable copy"
+            "{} collectors are unavailable, so some samples may have only one reachable copy",
+            lost.len()
         ));
+    }
+    if !risks.is_empty() {
+        let unreachable = lost.iter().filter(|one| one.state == MachineState::Unreachable);
+        risks.extend(unreachable.map(|one| format!("{} is unreachable", one.name)));
     }
     risks
 }

@@ -161,7 +161,10 @@ impl JobViews {
             view.reason = why.map(ToString::to_string);
             view.waits_for = why.map(|why| why.kind());
             view.waits_for_budget = why.is_some_and(|why| why.is_budget());
-            view.expected_start_at = self.estimates.expected_starts().get(&record.id).copied();
+            // Without a quorum no job can start, and nobody knows for how long.
+            if self.consensus.leader().is_some() {
+                view.expected_start_at = self.estimates.expected_starts().get(&record.id).copied();
+            }
         }
         if matches!(record.state, JobState::Running | JobState::Suspended)
             && let Some(deadline) =

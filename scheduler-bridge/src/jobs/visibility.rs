@@ -13,6 +13,15 @@ use anthill_protocol::job::{JobRecord, NodeShare};
 use super::views::JobViews;
 use crate::auth::caller::Caller;
 
+/// What a user may do to a job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum JobRights {
+    /// The right of a manager of the job's account.
+    Cancel,
+    /// The rights of the job's owner and of admins.
+    All,
+}
+
 /// Whether other users may see the job's outline. A job that Slurm runs is left out, because the
 /// site may have set Slurm up to hide it.
 pub(crate) fn is_in_public_queue(job: &JobRecord) -> bool {
@@ -72,6 +81,15 @@ impl JobViews {
         let managed = accounts.filter(|(_, account)| account.is_managed_by(&caller.user));
         let managed_accounts = managed.map(|(name, _)| name.clone()).collect();
         Some(Viewer { user: caller.user.clone(), managed_accounts })
+    }
+
+    pub(crate) async fn rights(&self, caller: &Caller, id: JobId) -> Option<JobRights> {
+        let record = self.cancellable_record(caller, id).await.ok()?;
+        Some(if self.is_owner_or_admin(caller, &record) {
+            JobRights::All
+        } else {
+            JobRights::Cancel
+        })
     }
 
     pub(crate) fn is_manager(&self, caller: &Caller, account: &str) -> bool {

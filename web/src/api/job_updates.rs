@@ -38,6 +38,8 @@ struct Update {
     /// The top of a range of CPUs. It needs `cpus_per_task`.
     max_cpus_per_task: Option<u32>,
     memory_bytes: Option<u64>,
+    /// The memory on each node as the command line takes it, such as `4G`.
+    memory: Option<String>,
     memory_per_cpu_bytes: Option<u64>,
     gpus: Option<u32>,
     licenses: Option<LicenseCounts>,
@@ -73,6 +75,9 @@ fn update(id: &str, body: Update) -> Result<Request, HttpError> {
     if body.time.is_some() && body.time_seconds.is_some() {
         return Err(HttpError::bad_request("give either `time` or `time_seconds`"));
     }
+    if body.memory.is_some() && body.memory_bytes.is_some() {
+        return Err(HttpError::bad_request("give either `memory` or `memory_bytes`"));
+    }
     if body.max_cpus_per_task.is_some() && body.cpus_per_task.is_none() {
         return Err(HttpError::bad_request("`max_cpus_per_task` needs `cpus_per_task`"));
     }
@@ -85,6 +90,7 @@ fn update(id: &str, body: Update) -> Result<Request, HttpError> {
         all.iter().map(|(name, &count)| (normalised(name), count)).collect()
     };
     let time = parsed("time", &body.time, str::parse::<TimeChange>)?;
+    let memory = parsed("memory", &body.memory, units::parse_size)?;
     let dependencies = |text: &str| match text.trim() {
         "" => Ok(Vec::new()),
         list => Dependency::parse_list(list),
@@ -98,7 +104,7 @@ fn update(id: &str, body: Update) -> Result<Request, HttpError> {
         nodes: body.nodes.map(range),
         tasks: body.tasks,
         cpus: body.cpus_per_task.map(|fewest| (fewest, body.max_cpus_per_task)),
-        memory_bytes: body.memory_bytes,
+        memory_bytes: memory.or(body.memory_bytes),
         memory_per_cpu_bytes: body.memory_per_cpu_bytes,
         gpus: body.gpus,
         licenses: body.licenses.map(licenses),

@@ -7,7 +7,7 @@ use anthill_protocol::alert::{AlertView, InstalledScript, ReplayRequest, Silence
 use anthill_protocol::api::profile::{Finding, Script};
 use anthill_protocol::config::settings::SettingsChange;
 use anthill_protocol::rpc::request::Request;
-use anthill_protocol::{JobId, Name, Rfc3339};
+use anthill_protocol::{JobId, Name, Rfc3339, units};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -15,6 +15,7 @@ use serde::Deserialize;
 use super::admin::{RequestResult, change};
 use super::{ApiBuilder, NoInput};
 use crate::server::error::HttpError;
+use crate::server::parameters::parsed;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -64,10 +65,26 @@ struct SilenceBody {
     #[serde(default)]
     nodes: BTreeSet<Name>,
     job: Option<JobId>,
-    #[schemars(with = "Rfc3339")]
-    until: Timestamp,
+    #[serde(default)]
+    #[schemars(with = "Option<Rfc3339>")]
+    until: Option<Timestamp>,
+    /// How long the silence lasts, such as `2h`, in place of `until`.
+    duration: Option<String>,
     #[serde(default)]
     reason: String,
+}
+
+fn silence(_: &str, body: SilenceBody) -> RequestResult {
+    let SilenceBody { plugin, nodes, job, until, duration, reason } = body;
+    let until = match (until, parsed("duration", &duration, units::parse_duration)?) {
+        (Some(until), None) => until,
+        (None, Some(seconds)) => Timestamp::now()
+            .checked_add(std::time::Duration::from_secs(seconds))
+            .map_err(HttpError::bad_request)?,
+        _ => return Err(HttpError::bad_request("give either `until` or `duration`")),
+    };
+    let by = String::new();
+    change(SettingsChange::Silence(Silence { id: 0, plugin, nodes, job, until, reason, by }))
 }
 
 pub(super) fn routes(api: &mut ApiBuilder) {
@@ -102,17 +119,7 @@ pub(super) fn routes(api: &mut ApiBuilder) {
     api.text_route(
         "POST /silences",
         "Suppress some alerts' actions, and return the silence's id",
-        |_, SilenceBody { plugin, nodes, job, until, reason }| {
-            change(SettingsChange::Silence(Silence {
-                id: 0,
-                plugin,
-                nodes,
-                job,
-                until,
-                reason,
-                by: String::new(),
-            }))
-        },
+        silence,
     );
     api.command_route("DELETE /silences/{id}", "End a silence", |id, NoInput {}| {
         change(SettingsChange::EndSilence(

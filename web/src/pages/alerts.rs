@@ -47,6 +47,16 @@ struct AlertsPage {
 }
 
 impl AlertsPage {
+    fn may_silence(&self, alert: &AlertView) -> bool {
+        self.frame.is_admin && alert.resolved_at.is_none() && !alert.silenced
+    }
+
+    /// Returns the fields of a request for the narrowest silence that covers an alert.
+    fn silence_of(&self, alert: &AlertView) -> serde_json::Value {
+        let nodes = alert.node.as_slice();
+        serde_json::json!({"plugin": alert.plugin, "nodes": nodes, "job": alert.job})
+    }
+
     fn shown_firing(&self) -> &[AlertView] {
         &self.firing[self.pager.rows.clone()]
     }

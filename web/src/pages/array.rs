@@ -30,6 +30,8 @@ struct ArrayPage {
     notable: Vec<JobView>,
     /// The part of `tasks` that the map shows.
     pager: Pager,
+    /// The HTML of the buttons that act on the array.
+    actions: String,
 }
 
 impl ArrayPage {
@@ -123,5 +125,6 @@ pub(super) async fn page(
         async |id| session.request::<Box<JobView>>(Request::Record(id)).await.map(|job| *job);
     let notable = try_join_all(notable(&tasks).into_iter().map(record)).await?;
     let pager = Pager::from_query(query, TASKS_PER_MAP, tasks.len())?;
-    render(ArrayPage { frame, job, counts, tasks, notable, pager })
+    let actions = super::job_actions::render(session, &job).await?;
+    render(ArrayPage { frame, job, counts, tasks, notable, pager, actions })
 }

@@ -50,6 +50,8 @@ struct JobPage<'a> {
     output: String,
     /// The violations, if this is a reservation's page.
     intrusions: Vec<ViolationRecord>,
+    /// The HTML of the buttons that act on the job.
+    actions: String,
 }
 
 impl<'a> JobPage<'a> {
@@ -72,6 +74,7 @@ impl<'a> JobPage<'a> {
             stack_section: StackSection::default(),
             charts: charts::for_job(profile, heat),
             script: String::new(),
+            actions: String::new(),
             output: String::new(),
             intrusions: Vec::new(),
         })
@@ -221,9 +224,10 @@ pub(super) async fn page(
         intrusions.extend(booked.into_iter().flat_map(|booked| booked.intrusions));
     }
     let stack_section = StackSection::for_job(&session, &profile.job, &view).await?;
+    let actions = super::job_actions::render(&session, &profile.job).await?;
     run_blocking(move || {
         let page = JobPage::new(&profile, frame, view)?;
-        render(JobPage { stack_section, script, output, intrusions, ..page })
+        render(JobPage { stack_section, script, output, intrusions, actions, ..page })
     })
     .await
 }

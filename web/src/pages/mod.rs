@@ -9,6 +9,7 @@ mod comparison;
 pub(crate) mod error;
 mod format;
 pub(crate) mod job;
+mod job_actions;
 mod lists;
 mod node;
 mod pager;
@@ -69,6 +70,9 @@ pub(crate) struct Frame {
     pub(crate) user: Option<String>,
     /// The page key of a user whom the proxy signed in. Other users get theirs when they sign in.
     pub(crate) key: Option<String>,
+    pub(crate) is_admin: bool,
+    /// Why nothing can be changed, while the cluster has no quorum.
+    pub(crate) no_quorum: Option<String>,
     /// Whether the browser should keep refreshing the page.
     pub(crate) live: bool,
     /// Whether the page is a file that carries its own assets and links to nothing.
@@ -81,17 +85,21 @@ impl Frame {
     }
 
     pub(crate) fn asset(&self, name: &str) -> String {
-        format!("{}/assets/{name}?v={:x}", self.base, *assets::VERSION)
+        format!("{}/assets/{:x}/{name}", self.base, *assets::VERSION)
     }
 }
 
 impl Session {
     fn frame(&self, title: impl ToString, live: bool) -> Frame {
+        let no_quorum = self.state.bridge.quorum_error().map(|why| why.to_string());
         Frame {
             base: self.state.base.clone(),
             user: Some(self.caller.name().into()),
             key: self.is_proxied.then(|| self.state.bridge.page_key(&self.caller)),
-            live,
+            is_admin: self.state.bridge.is_admin(&self.caller),
+            // Any page is refreshed while it has the banner, or the banner would outlast its cause.
+            live: live || no_quorum.is_some(),
+            no_quorum,
             ..Frame::new(title)
         }
     }

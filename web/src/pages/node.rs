@@ -3,7 +3,7 @@
 use anthill_protocol::alert::{AlertFilter, AlertView};
 use anthill_protocol::api::profile::{self, Series};
 use anthill_protocol::api::search::{JobFilter, MAX_JOBS_PER_PAGE};
-use anthill_protocol::api::view::{JobView, NodeView};
+use anthill_protocol::api::view::{JobView, MachineState, NodeView};
 use anthill_protocol::rpc::request::{self, ApiError, Request};
 use anthill_protocol::{Name, units};
 use askama::Template;
@@ -35,6 +35,14 @@ struct NodePage {
     /// The names of the metrics that the node is sending.
     names: Vec<String>,
     chosen: Option<String>,
+}
+
+impl NodePage {
+    /// A node that was drained by release 0.1 has no `drained_at`.
+    fn is_out_of_service(&self) -> bool {
+        self.node.drained_at.is_some()
+            || matches!(self.node.state, MachineState::Draining | MachineState::Drained)
+    }
 }
 
 #[derive(Deserialize)]

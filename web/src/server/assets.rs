@@ -37,12 +37,17 @@ static ASSETS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         ("charts.js", CHARTS.as_str()),
         ("selection.js", SELECTION),
         ("flame.js", FLAME),
+        ("actions.js", include_str!("../../assets/actions.js")),
+        ("api.js", include_str!("../../assets/api.js")),
+        ("confirm.js", include_str!("../../assets/confirm.js")),
+        ("live.js", include_str!("../../assets/live.js")),
+        ("patch.js", include_str!("../../assets/patch.js")),
         ("calendar.js", include_str!("../../assets/calendar.js")),
     ]
 });
 
-/// A hash of the assets. It goes in each asset's URL, so that browsers can cache assets until they
-/// change.
+/// A hash of the assets. It goes in each asset's path, so that browsers can cache assets until they
+/// change. A query would not do, since a script's relative imports would lack it.
 pub(crate) static VERSION: LazyLock<u32> = LazyLock::new(|| {
     crc32fast::hash(String::from_iter(ASSETS.iter().map(|(_, text)| *text)).as_bytes())
 });
@@ -55,7 +60,8 @@ fn bundle(modules: &[&str]) -> String {
     lines.filter(|line| !line.starts_with("import ")).collect()
 }
 
-pub(crate) async fn serve(Path(name): Path<String>) -> Response {
+pub(crate) async fn serve(Path(path): Path<String>) -> Response {
+    let name = path.split_once('/').map_or(path.as_str(), |(_version, name)| name);
     let Some((_, text)) = ASSETS.iter().find(|(known, _)| *known == name) else {
         return error::not_found().await.into_response();
     };
