@@ -194,9 +194,12 @@ pub(crate) enum UserCommand {
         #[arg(required = true, value_name = "ID")]
         jobs: Vec<JobOrStep>,
     },
-    /// Print a job's output
+    /// Print a job's output, and then its error file if it has one
     Logs {
         id: JobId,
+        /// Leave out the error file
+        #[arg(long)]
+        no_errors: bool,
         /// Keep printing until the job ends
         #[arg(short, long)]
         follow: bool,

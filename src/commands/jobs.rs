@@ -11,7 +11,7 @@ use anthill_protocol::api::view::{FrameworkView, JobView};
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::JobState;
 use anthill_protocol::rpc::request::{ApiError, JobAction, Request};
-use anthill_protocol::units::{format_duration, format_size};
+use anthill_protocol::units::{format_duration, format_name, format_size};
 use anthill_protocol::{JobId, Name};
 use anyhow::{Result, bail};
 
@@ -81,7 +81,7 @@ fn line(jobs: Vec<&JobView>) -> Vec<String> {
     let peak = jobs.iter().filter_map(|job| job.usage.memory_peak_bytes).max();
     vec![
         ids(job.id, jobs[jobs.len() - 1].id, jobs.len()),
-        format!("{:.40}", job.name),
+        format_name(&job.name, 40),
         job.user.clone(),
         job.partition.clone(),
         job.state.to_string(),

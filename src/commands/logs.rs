@@ -1,8 +1,8 @@
-//! The `logs` command. It reads the log file as the calling user, so the file's permissions decide
-//! who may see it.
+//! The `logs` command. It reads the log files as the calling user, so their permissions decide who
+//! may see them.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::time::Duration;
@@ -34,7 +34,12 @@ fn open_log(path: &str, user: &str) -> io::Result<File> {
     File::open(format!("/proc/self/fd/{}", path_handle.as_raw_fd()))
 }
 
-pub(super) async fn logs(client: &Client, id: JobId, follow: bool) -> Result<()> {
+pub(super) async fn logs(
+    client: &Client,
+    id: JobId,
+    follow: bool,
+    with_errors: bool,
+) -> Result<()> {
     let mut job: Box<JobView> = client.request(Request::Record(id)).await?;
     ensure!(
         job.array.is_none(),
@@ -56,23 +61,34 @@ pub(super) async fn logs(client: &Client, id: JobId, follow: bool) -> Result<()>
     let path = job.output.clone().with_context(|| {
         format!("job {id} ran in the foreground and kept no log; `run --output FILE` keeps one")
     })?;
-    let mut log = None;
+    let is_own_file =
+        |errors: &String| ![&*path, "/dev/null", "/dev/stdout", "/dev/stderr"].contains(&&**errors);
+    let errors = job.errors.clone().filter(|errors| with_errors && is_own_file(errors));
+    let mut logs = Vec::from_iter([path].into_iter().chain(errors).map(|path| (path, None)));
+    let mut printing = 0;
+    let mut failure = None;
     loop {
         let finished = job.state.is_finished();
-        // Until the job starts, a file at that path belongs to an earlier job.
-        if log.is_none() && job.started_at.is_some() {
-            match open_log(&path, &job.user) {
-                Ok(file) => log = Some(file),
-                Err(error) if error.kind() == ErrorKind::NotFound && !finished => {}
-                Err(error) => bail!(
-                    "job {id} {}, and its output cannot be read from {path}: {error}",
-                    summary::state_phrase(&job)
-                ),
+        for (index, (path, log)) in logs.iter_mut().enumerate() {
+            // Until the job starts, a file at that path belongs to an earlier job.
+            if log.is_none() && job.started_at.is_some() {
+                match open_log(path, &job.user) {
+                    Ok(file) => *log = Some(BufReader::new(file)),
+                    Err(error) if error.kind() == ErrorKind::NotFound && !finished => {}
+                    Err(error) => failure = failure.or(Some(format!("{path}: {error}"))),
+                }
             }
-        }
-        if let Some(log) = &mut log {
+            let Some(log) = log else { continue };
+            // As `tail` does, name the file whenever the text changes to another one.
+            if !log.fill_buf()?.is_empty() && std::mem::replace(&mut printing, index) != index {
+                note(format_args!("==> {path} <=="));
+            }
             io::copy(log, &mut io::stdout())?;
             io::stdout().flush()?;
+        }
+        if let Some(failure) = &failure {
+            let state = summary::state_phrase(&job);
+            bail!("job {id} {state}, and its output cannot be read from {failure}");
         }
         if finished || !follow {
             break;
@@ -83,7 +99,9 @@ pub(super) async fn logs(client: &Client, id: JobId, follow: bool) -> Result<()>
             newer => job = newer?,
         }
     }
-    if log.is_none() || (job.state.is_finished() && job.reason.is_some()) {
+    if logs.iter().all(|(_, log)| log.is_none())
+        || (job.state.is_finished() && job.reason.is_some())
+    {
         note(format_args!("Job {id} {}", summary::state_phrase(&job)));
     }
     Ok(())

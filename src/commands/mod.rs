@@ -184,7 +184,7 @@ pub(crate) async fn run(
         Suspend { jobs } => jobs::act(client, JobAction::Suspend, jobs).await?,
         Resume { jobs } => jobs::act(client, JobAction::Resume, jobs).await?,
         Signal { signal, jobs } => steps::signal_or_cancel(client, Some(signal), jobs).await?,
-        Logs { id, follow } => logs::logs(client, id, follow).await?,
+        Logs { id, follow, no_errors } => logs::logs(client, id, follow, !no_errors).await?,
         Jobs(search) => jobs::list(client, search.into(), format).await?,
         Priority { jobs, user } => priority::priority(client, jobs, user, format).await?,
         Frameworks => jobs::frameworks(client, format).await?,

@@ -13,7 +13,7 @@ use anthill_protocol::api::stacks::{
 };
 use anthill_protocol::job::stacks::Frame;
 use anthill_protocol::rpc::request::Request;
-use anthill_protocol::units::format_duration;
+use anthill_protocol::units::{format_duration, format_name};
 use anyhow::{Result, bail, ensure};
 
 use crate::cli::FormatArg;
@@ -47,10 +47,7 @@ fn choose_format(given: Option<FormatArg>, path: &Path) -> Result<Option<StackFo
 }
 
 fn shortened(name: &str) -> String {
-    match name.char_indices().nth(NAME_CHARS) {
-        Some((end, _)) => format!("{}…", &name[..end]),
-        None => name.into(),
-    }
+    format_name(name, NAME_CHARS)
 }
 
 fn call_site(frame: &Frame) -> String {

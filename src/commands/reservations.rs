@@ -15,7 +15,7 @@ use anthill_protocol::reservation::{
     format_local_time,
 };
 use anthill_protocol::rpc::request::Request;
-use anthill_protocol::units::{format_count, parse_instant, parse_zone};
+use anthill_protocol::units::{format_count, format_name, parse_instant, parse_zone};
 use anthill_protocol::{RandomId, User};
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp, ZonedDateTime};
@@ -178,7 +178,7 @@ fn print(all: &[ReservationView], format: Format) -> Result<()> {
         let notes = giver.chain(one.reason.clone()).chain(intrusions);
         vec![
             one.id.to_string(),
-            format!("{:.40}", one.name),
+            format_name(&one.name, 40),
             one.describe_users(),
             one.state.to_string(),
             format_local_time(one.from),

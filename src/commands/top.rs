@@ -13,7 +13,7 @@ use anthill_protocol::api::search::{JobFilter, MAX_JOBS_PER_PAGE};
 use anthill_protocol::api::view::{JobView, MachineState, NodeView};
 use anthill_protocol::job::JobState;
 use anthill_protocol::rpc::request::Request;
-use anthill_protocol::units::{format_count, format_duration, format_size};
+use anthill_protocol::units::{format_count, format_duration, format_name, format_size};
 use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::json;
@@ -72,7 +72,7 @@ fn job_line(ids: String, job: &JobView) -> Vec<String> {
     let limit = (!job.requested.is_unconfined).then(|| format!("/{}", job.cpus()));
     vec![
         ids,
-        format!("{:.24}", job.name),
+        format_name(&job.name, 24),
         job.user.clone(),
         job.state.to_string(),
         or_dash(job.cpu_cores().map(|cores| format!("{cores:.1}")))

@@ -19,8 +19,9 @@ use crate::cli::history::{OwnerFilter, UsageOptions};
 
 fn table(report: &UsageReport, query: &UsageQuery) -> Result<Vec<u8>> {
     let line = |row: &UsageRow| {
-        let key =
-            row.job.as_ref().map_or(row.key.clone(), |job| format!("{} {:.30}", row.key, job.name));
+        let key = row.job.as_ref().map_or(row.key.clone(), |job| {
+            format!("{} {}", row.key, units::format_name(&job.name, 30))
+        });
         let cells = [
             key,
             row.jobs.to_string(),

@@ -92,6 +92,12 @@ fn ranks(
             ..whole
         });
     }
+    // A rank's own figure can count mapped files and shared pages that the job's rightly leaves out.
+    if let Some(ceiling) = usage.memory_peak_bytes {
+        for rank in &mut ranks {
+            rank.memory_peak_bytes = rank.memory_peak_bytes.min(Some(ceiling));
+        }
+    }
     ranks.sort_by_key(|one| one.rank);
     ranks
 }

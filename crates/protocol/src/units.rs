@@ -230,6 +230,17 @@ pub fn format_count(count: impl Into<u64>, noun: &str) -> String {
     }
 }
 
+/// Formats a name in at most `most` characters. The middle is cut, because the names of related
+/// jobs and functions often differ only at the end.
+pub fn format_name(name: &str, most: usize) -> String {
+    let count = name.chars().count();
+    if count <= most {
+        return name.into();
+    }
+    let tail = name.chars().skip(count - most / 2);
+    name.chars().take(most.saturating_sub(most / 2 + 1)).chain(['…']).chain(tail).collect()
+}
+
 /// Formats ascending numbers, such as ranks, as in `0-3,7`.
 pub fn format_ranges(numbers: &[u32]) -> String {
     let runs = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
@@ -242,6 +253,13 @@ pub fn format_ranges(numbers: &[u32]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_name_keeps_both_ends() {
+        assert_eq!(format_name("sweep-é-17", 10), "sweep-é-17");
+        assert_eq!(format_name("sweep-é-170", 10), "swee…é-170");
+        assert_eq!(format_name("sweep-é-170", 7), "swe…170");
+    }
 
     #[test]
     fn time_limits_take_slurms_forms_and_durations() {

@@ -8,6 +8,7 @@ use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::usage::{UsageQuery, UsageReport};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::JobRecord;
+use anthill_protocol::job::log_text::plain_text;
 use anthill_protocol::rpc::request::{ApiError, Query};
 use anthill_protocol::{JobId, Name};
 
@@ -125,10 +126,9 @@ impl Api {
         let mut attempt_profiles =
             self.agent_queries.live_attempt_profiles(&record, 1, true).await.attempt_profiles;
         attempt_profiles.extend(self.history.attempt_profiles(&record, 1).await?);
-        Ok(attempt_profiles
-            .pop()
-            .and_then(|(_, attempt_profile)| attempt_profile.output_tail)
-            .unwrap_or_default())
+        let tail = attempt_profiles.pop().and_then(|(_, profile)| profile.output_tail);
+        // A supervisor of release 0.1 left control codes in the text.
+        Ok(plain_text(&tail.unwrap_or_default()))
     }
 
     pub(crate) async fn usage(

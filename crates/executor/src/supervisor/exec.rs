@@ -2,6 +2,7 @@
 //!
 //! No path that the job's user named is touched until privileges have been dropped.
 
+use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, ErrorKind, PipeWriter, Read, Write};
@@ -32,9 +33,8 @@ use crate::os::{descriptors, log_file, process, rlimits, signals, terminal};
 const DEV_NULL: &str = "/dev/null";
 
 pub(super) enum ChildKind {
-    /// The job's script. The child writes any start-up error to the pipe, and sends its log's
-    /// descriptor on the socket.
-    Script(Option<Handover>, PipeWriter, UnixStream),
+    /// The job's script. The child writes any start-up error to the pipe.
+    Script(Option<Handover>, PipeWriter),
     StepDaemon(TcpListener),
     /// A task of a step, with the descriptors that came with the request.
     Task(SpawnRequest, Vec<OwnedFd>),
@@ -45,6 +45,8 @@ pub(super) struct Spawner<'a> {
     pub(super) spec: &'a AttemptSpec,
     pub(super) credentials: &'a JobCredentials,
     pub(super) hides_gpus: bool,
+    /// The socket on which the first script or task sends the descriptors of the job's logs.
+    pub(super) log_socket: Cell<Option<UnixStream>>,
 }
 
 /// The exit status that a shell would give, and the error message.
@@ -56,17 +58,24 @@ fn failed<E: Into<io::Error>>(to: impl std::fmt::Display) -> impl FnOnce(E) -> E
 
 impl Spawner<'_> {
     pub(super) fn fork(&self, child: ChildKind) -> io::Result<Pid> {
+        // An attached job has no script. Its command creates the log before it starts any task.
+        let log_socket = match child {
+            ChildKind::Script(..) | ChildKind::Task(..) if self.spec.launch.share == 0 => {
+                self.log_socket.take()
+            }
+            _ => None,
+        };
         process::fork(move || {
             let (Err((status, why)), mut error_writer): (_, Box<dyn Write>) = match child {
-                ChildKind::Script(handover, error_writer, log_socket) => {
-                    (self.exec_script(handover, &log_socket), Box::new(error_writer))
+                ChildKind::Script(handover, error_writer) => {
+                    (self.exec_script(handover, log_socket), Box::new(error_writer))
                 }
                 ChildKind::StepDaemon(listener) => {
                     (self.exec_step_daemon(listener), Box::new(io::sink()))
                 }
                 ChildKind::Task(spawn, descriptors) => {
                     let node = &self.spec.launch.own_share().node;
-                    let failure = self.exec_task(&spawn, descriptors);
+                    let failure = self.exec_task(&spawn, descriptors, log_socket);
                     (
                         failure.map_err(|(status, why)| {
                             (status, format!("anthill: on {node}, {why}\n"))
@@ -119,10 +128,20 @@ impl Spawner<'_> {
         SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))
     }
 
+    /// Lets the supervisor read the job's logs. Call this only after [`Self::enter_job`].
+    fn send_logs(&self, socket: Option<UnixStream>) {
+        let Some(socket) = socket else { return };
+        let launch = &self.spec.launch;
+        let Program { dir, output, errors, .. } = &*launch.program;
+        let paths = [output, errors]
+            .map(|name| Some(Path::new(dir).join(launch.pattern_vars().expand(name.as_ref()?))));
+        log_tail::send_log_descriptors(&socket, paths.each_ref().map(Option::as_deref));
+    }
+
     fn exec_script(
         &self,
         handover: Option<Handover>,
-        log_socket: &UnixStream,
+        log_socket: Option<UnixStream>,
     ) -> Result<Never, ExecFailure> {
         let launch = &self.spec.launch;
         self.enter_job(&[], handover.as_ref())?;
@@ -152,9 +171,7 @@ impl Spawner<'_> {
                 [input, log, errors].map(Into::into)
             }
         })?;
-        if let Some(path) = &path {
-            log_tail::send_log_descriptor(log_socket, path);
-        }
+        self.send_logs(log_socket);
         let mut words = launch.program.arguments.clone();
         if let Some(script) = &launch.program.script {
             let path = self.spec.node_resources.dir.script().into_os_string();
@@ -182,6 +199,7 @@ impl Spawner<'_> {
         &self,
         spawn: &SpawnRequest,
         descriptors: Vec<OwnedFd>,
+        log_socket: Option<UnixStream>,
     ) -> Result<Never, ExecFailure> {
         let mut descriptors = descriptors.into_iter();
         let [Some(file), Some(input), Some(output), Some(errors), pmi] =
@@ -191,6 +209,7 @@ impl Spawner<'_> {
         };
         self.enter_job(&spawn.cpu_slots, None)?;
         redirect_stdio([input, output, errors])?;
+        self.send_logs(log_socket);
         if spawn.has_terminal {
             terminal::set_controlling_terminal().map_err(failed("set the controlling terminal"))?;
         }

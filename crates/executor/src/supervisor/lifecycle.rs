@@ -167,8 +167,9 @@ fn supervise(
     }
 
     let (mut error_reader, error_writer) = io::pipe()?;
-    let spawner = Spawner { spec, credentials: &credentials, hides_gpus };
     let (log_tail, log_socket) = LogTail::new()?;
+    let log_socket = Some(log_socket).into();
+    let spawner = Spawner { spec, credentials: &credentials, hides_gpus, log_socket };
     let event_loop = EventLoop::new(
         dir,
         &spawner,
@@ -183,9 +184,7 @@ fn supervise(
         .transpose()?
     {
         Some(step_daemon) if launch.share > 0 || launch.program.is_attached() => step_daemon,
-        _ => with_close_timeout(|| {
-            spawner.fork(ChildKind::Script(handover, error_writer, log_socket))
-        })?,
+        _ => with_close_timeout(|| spawner.fork(ChildKind::Script(handover, error_writer)))?,
     };
     tracing::debug!(pid = %first, "started the first process");
     let mut outcome = event_loop.run(first, submitter.as_ref());

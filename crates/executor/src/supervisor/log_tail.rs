@@ -7,11 +7,13 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use anthill_protocol::job::log_text::plain_text;
 use nix::sys::statfs::{PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
 use nix::unistd::Pid;
 
@@ -19,56 +21,87 @@ use crate::attempt::attempt_dir::AttemptDir;
 use crate::os::{descriptors, process};
 
 const TAIL_BYTES: u64 = 8 << 10;
+/// More is read than is kept, since the redraws of one progress bar can fill many kilobytes.
+const READ_BYTES: u64 = 256 << 10;
+const ERRORS_HEADING: &str = "==> standard error <==";
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct LogTail {
     socket: UnixStream,
-    log: Option<File>,
+    logs: Logs,
     reader: Option<Pid>,
 }
 
-/// Opens the log and sends its descriptor to the supervisor. Call this in the job's first process,
-/// after dropping privileges.
-pub(super) fn send_log_descriptor(socket: &UnixStream, path: &str) {
-    let log = File::options()
-        .read(true)
-        .custom_flags(nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY)
-        .open(path);
-    if let Some(log) = log.ok().filter(|log| log.metadata().is_ok_and(|found| found.is_file())) {
-        let _ = descriptors::send(socket, &[0], &[log.as_fd()]);
+/// The job's output file and error file, if it has them.
+type Logs = [Option<File>; 2];
+
+/// Opens the output and error files, and sends their descriptors to the supervisor. Call this in the
+/// job's first process, after dropping privileges.
+pub(super) fn send_log_descriptors(socket: &UnixStream, paths: [Option<&Path>; 2]) {
+    for (stream, path) in (0..).zip(paths) {
+        let flags = nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY;
+        let log =
+            path.and_then(|path| File::options().read(true).custom_flags(flags).open(path).ok());
+        if let Some(log) = log.filter(|log| log.metadata().is_ok_and(|found| found.is_file())) {
+            let _ = descriptors::send(socket, &[stream], &[log.as_fd()]);
+        }
     }
 }
 
-/// Reads the end of the log. If that is not the whole log, the partial first line is dropped.
+/// Drops the first line, whose start is missing, unless it is the only one.
+fn without_partial_line(text: &str) -> &str {
+    text.split_once('\n').filter(|(_, rest)| !rest.is_empty()).map_or(text, |(_, rest)| rest)
+}
+
+/// Reads the end of a log as plain text. If that is not the whole log, it begins at a line.
 fn read_tail(log: &File) -> io::Result<String> {
     // Files in procfs and sysfs can show more to root than to the user who opened them.
     if [PROC_SUPER_MAGIC, SYSFS_MAGIC].contains(&fstatfs(log)?.filesystem_type()) {
         return Ok(String::new());
     }
-    let start = log.metadata()?.len().saturating_sub(TAIL_BYTES);
-    let mut bytes = vec![0; TAIL_BYTES as usize];
+    let start = log.metadata()?.len().saturating_sub(READ_BYTES);
+    let mut bytes = vec![0; READ_BYTES as usize];
     let length = log.read_at(&mut bytes, start)?;
-    let text = String::from_utf8_lossy(&bytes[..length]);
-    let whole_lines = text.split_once('\n').filter(|(_, rest)| start > 0 && !rest.is_empty());
-    Ok(whole_lines.map_or(&*text, |(_, rest)| rest).into())
+    let output = String::from_utf8_lossy(&bytes[..length]);
+    let text = plain_text(if start > 0 { without_partial_line(&output) } else { &output });
+    Ok(match text.len().saturating_sub(TAIL_BYTES as usize) {
+        0 => text,
+        excess => without_partial_line(&text[text.ceil_char_boundary(excess)..]).into(),
+    })
+}
+
+/// Reads the end of the output, followed by the end of the error file under a heading.
+fn read_tails([output, errors]: &Logs) -> io::Result<String> {
+    let identity = |log: &File| log.metadata().ok().map(|found| (found.dev(), found.ino()));
+    let errors = errors.as_ref().filter(|log| identity(log) != output.as_ref().and_then(identity));
+    let output = output.as_ref().map(read_tail).transpose()?.unwrap_or_default();
+    let errors = errors.map(read_tail).transpose()?.unwrap_or_default();
+    Ok(match (output.trim_end(), &*errors) {
+        (_, "") => output,
+        ("", _) => format!("{ERRORS_HEADING}\n{errors}"),
+        (output, _) => format!("{output}\n\n{ERRORS_HEADING}\n{errors}"),
+    })
 }
 
 impl LogTail {
-    /// Returns a `LogTail` that has no log yet, and the socket to pass to [`send_log_descriptor`].
+    /// Returns a `LogTail` that has no log yet, and the socket to pass to [`send_log_descriptors`].
     pub(super) fn new() -> io::Result<(Self, UnixStream)> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;
-        Ok((Self { socket, log: None, reader: None }, theirs))
+        Ok((Self { socket, logs: Logs::default(), reader: None }, theirs))
     }
 
-    /// Sets the log directly, for an external job.
-    pub(super) fn set_log(&mut self, log: File) {
-        self.log = Some(log);
+    /// Sets the logs directly, for an external job.
+    pub(super) fn set_logs(&mut self, logs: Logs) {
+        self.logs = logs;
     }
 
     fn receive(&mut self) {
-        if let Ok((_, mut sent)) = descriptors::receive(&self.socket, &mut [0]) {
-            self.log = self.log.take().or(sent.pop().map(File::from));
+        let mut stream = [0];
+        while let Ok((1, mut sent)) = descriptors::receive(&self.socket, &mut stream)
+            && let Some(log @ None) = self.logs.get_mut(usize::from(stream[0]))
+        {
+            *log = sent.pop().map(File::from);
         }
     }
 
@@ -79,12 +112,12 @@ impl LogTail {
         let draft = dir.log_tail_path().with_extension("draft");
         let publish =
             |text: String| fs::write(&draft, text).and_then(|()| fs::rename(&draft, &path));
-        match &self.log {
-            None => drop(publish(String::new())),
-            Some(_) if self.reader.is_some() => {}
-            Some(log) => {
+        match &self.logs {
+            [None, None] => drop(publish(String::new())),
+            _ if self.reader.is_some() => {}
+            logs => {
                 self.reader =
-                    process::fork(|| read_tail(log).and_then(publish).is_err().into()).ok()
+                    process::fork(|| read_tails(logs).and_then(publish).is_err().into()).ok()
             }
         }
     }
@@ -97,8 +130,8 @@ impl LogTail {
     /// again.
     pub(super) fn finish(mut self) -> Option<String> {
         self.receive();
-        let log = self.log?;
-        read_with_deadline(move || read_tail(&log))
+        let logs = Some(self.logs).filter(|logs| logs.iter().any(Option::is_some))?;
+        read_with_deadline(move || read_tails(&logs))
     }
 }
 
@@ -115,13 +148,36 @@ fn read_with_deadline(
 mod tests {
     use super::*;
 
+    fn log_of(text: &str) -> File {
+        let log = tempfile::tempfile().unwrap();
+        log.write_all_at(text.as_bytes(), 0).unwrap();
+        log
+    }
+
+    fn tail_of(text: &str) -> String {
+        read_tail(&log_of(text)).unwrap()
+    }
+
+    #[test]
+    fn a_progress_bar_hides_earlier_lines_only_past_256_kib() {
+        let log = |bytes: u64| format!("first\n{}100%\n", "\r".repeat(bytes as usize - 11));
+        assert_eq!(tail_of(&log(READ_BYTES)), "first\n100%\n");
+        assert_eq!(tail_of(&log(READ_BYTES + 1)), "100%\n");
+    }
+
+    #[test]
+    fn the_error_file_follows_the_output_unless_it_is_empty_or_the_same_file() {
+        let tails = |output, errors| read_tails(&[output, errors]).unwrap();
+        let [output, errors] = ["out\n", "err\n"].map(|text| move || Some(log_of(text)));
+        assert_eq!(tails(output(), errors()), "out\n\n==> standard error <==\nerr\n");
+        assert_eq!(tails(None, errors()), "==> standard error <==\nerr\n");
+        assert_eq!(tails(output(), Some(log_of(""))), "out\n");
+        let shared = log_of("both\n");
+        assert_eq!(tails(shared.try_clone().ok(), Some(shared)), "both\n");
+    }
+
     #[test]
     fn a_log_is_whole_up_to_the_limit_and_then_begins_at_a_line() {
-        let tail_of = |text: &str| {
-            let log = tempfile::NamedTempFile::new().unwrap();
-            fs::write(&log, text).unwrap();
-            read_tail(log.as_file()).unwrap()
-        };
         let rest = format!("{}\n", "x".repeat(TAIL_BYTES as usize - 7));
         assert_eq!(tail_of(&format!("first\n{rest}")), format!("first\n{rest}"));
         assert_eq!(tail_of(&format!("second\n{rest}")), rest);

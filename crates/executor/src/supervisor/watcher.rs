@@ -53,13 +53,13 @@ struct Watcher<'a> {
     has_script: bool,
 }
 
-/// Opens the script's standard output, if that is a regular file owned by the script's user.
-fn open_script_log(script: i32) -> Option<File> {
+/// Opens one of the script's descriptors, if it writes to a regular file that its user owns.
+fn open_script_log(script: i32, descriptor: i32) -> Option<File> {
     // The order of these checks prevents a race. A user can open any file with O_PATH, and can then
     // make the process root's by running sudo as far as its prompt. But from then on they cannot
     // change its descriptors, so the uid is read first and the descriptor afterwards.
     let uid = tree::real_uid(script)?;
-    let path = format!("/proc/{script}/fd/1");
+    let path = format!("/proc/{script}/fd/{descriptor}");
     let is_for_writing = std::fs::symlink_metadata(&path).ok()?.mode() & 0o200 != 0;
     let path_only = File::options().read(true).custom_flags(nix::libc::O_PATH).open(path).ok()?;
     let found = path_only.metadata().ok()?;
@@ -111,8 +111,8 @@ impl Watcher<'_> {
             {
                 self.has_script =
                     process.comm == SLURM_SCRIPT_NAME || step.is_none() && process.comm != "sleep";
-                if let Some(log) = open_script_log(pid).filter(|_| self.has_script) {
-                    self.tail.set_log(log);
+                if self.has_script {
+                    self.tail.set_logs([1, 2].map(|descriptor| open_script_log(pid, descriptor)));
                 }
             }
         }
@@ -258,7 +258,7 @@ mod tests {
         let found = [file.reopen().unwrap(), path_only].map(|output| {
             let mut script =
                 std::process::Command::new("sleep").arg("60").stdout(output).spawn().unwrap();
-            let log = open_script_log(script.id() as i32);
+            let log = open_script_log(script.id() as i32, 1);
             script.kill().and_then(|()| script.wait()).unwrap();
             log.is_some()
         });

@@ -6,6 +6,7 @@ pub mod choices;
 pub mod clock_step;
 pub mod launch;
 pub mod licenses;
+pub mod log_text;
 pub mod pattern;
 pub mod placement;
 pub mod record;
