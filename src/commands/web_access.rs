@@ -84,7 +84,8 @@ pub(super) async fn open(
 pub(super) async fn report(client: &Client, id: JobId, path: Option<PathBuf>) -> Result<()> {
     let profile: Box<Profile> = client.request(Request::Profile(id, None)).await?;
     let stacks = |selection| client.request(Request::StackReport { job: id, selection });
-    let page = anthill_web::report(*profile, stacks).await?;
+    let page =
+        anthill_web::report(*profile, client.request(Request::ArrayTasks(id)), stacks).await?;
     output::save(&path.unwrap_or_else(|| format!("job-{id}.html").into()), page.as_bytes())
 }
 

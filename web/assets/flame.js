@@ -243,7 +243,7 @@ function paint(pen, zoomed) {
     pen.fillStyle = pen.strokeStyle = style.color;
     const letters = Math.floor((width - 7) / letterPx);
     const [name] = call.frame;
-    if (letters >= 3) pen.fillText(name.length > letters ? `${name.slice(0, letters - 1)}…` : name, x + 4, y + ROW_PX / 2, width - 6);
+    if (letters >= 3) pen.fillText(shortened(name, letters), x + 4, y + ROW_PX / 2, width - 6);
     if (call === focus) pen.strokeRect(x + 0.5, y + 0.5, Math.max(width - 2, 1), ROW_PX - 2);
   }
 }
@@ -339,6 +339,16 @@ function onKey(event) {
     return;
   }
   event.preventDefault();
+}
+
+/**
+ * Cuts a name to a number of letters. If there is room, its end is kept too, since related names often differ only there.
+ * @param {string} name
+ * @param {number} letters
+ */
+function shortened(name, letters) {
+  const tail = letters < 12 ? 0 : Math.floor(letters / 2);
+  return name.length > letters ? `${name.slice(0, letters - tail - 1)}…${name.slice(name.length - tail)}` : name;
 }
 
 /** Shows the function that a table's row names. @param {MouseEvent} event */

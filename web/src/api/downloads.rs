@@ -110,7 +110,9 @@ async fn report(session: Extension<Session>, id: Path<String>) -> Result<Respons
     let id: JobId = id.parse()?;
     let profile: Box<Profile> = session.request(Request::Profile(id, None)).await?;
     let stacks = |selection| session.request(Request::StackReport { job: id, selection });
-    let page = crate::pages::job::report(*profile, stacks).await?;
+    let page =
+        crate::pages::job::report(*profile, session.request(Request::ArrayTasks(id)), stacks)
+            .await?;
     Ok(download(&format!("job-{id}.html"), "text/html", page))
 }
 

@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 
-use anthill_protocol::JobId;
 use anthill_protocol::api::listing::TaskSummary;
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::{ArrayCounts, JobState};
@@ -18,6 +17,7 @@ use crate::server::state::Session;
 
 const MAX_NOTABLE_TASKS: usize = 20;
 const TASKS_PER_MAP: usize = 1000;
+const MAX_SAVED_TASKS: usize = 2000;
 
 #[derive(Template)]
 #[template(path = "array.html")]
@@ -89,6 +89,13 @@ impl ArrayPage {
         &self.tasks[self.pager.rows.clone()]
     }
 
+    /// Returns the tasks that a saved report lists, in order of index.
+    fn saved_tasks(&self) -> Vec<&TaskSummary> {
+        let mut tasks = notable(&self.tasks, MAX_SAVED_TASKS);
+        tasks.sort_by_key(|task| task.id);
+        tasks
+    }
+
     /// Returns each state in which tasks ended without completing, with their count.
     fn failures(&self) -> Vec<(JobState, usize)> {
         let count = |state| self.tasks.iter().filter(|task| task.state == state).count();
@@ -104,13 +111,26 @@ fn went_wrong(state: JobState) -> bool {
 /// Picks the tasks to list: those that went wrong, and then the slowest. Cancelled tasks come after
 /// other failures, because cancelling the rest of an array would otherwise bury the failures that
 /// caused it.
-fn notable(tasks: &[TaskSummary]) -> Vec<JobId> {
+fn notable(tasks: &[TaskSummary], most: usize) -> Vec<&TaskSummary> {
     let mut tasks: Vec<&TaskSummary> = tasks.iter().collect();
     tasks.sort_by_key(|task| {
         let elapsed_ms = (1e3 * task.elapsed_seconds.unwrap_or(0.0)) as u64;
         (!went_wrong(task.state), task.state == JobState::Cancelled, Reverse(elapsed_ms))
     });
-    tasks.iter().take(MAX_NOTABLE_TASKS).map(|task| task.id).collect()
+    tasks.truncate(most);
+    tasks
+}
+
+/// Renders an array's page for a saved report, which lists the tasks since it cannot link to them.
+pub(super) fn report(
+    frame: Frame,
+    job: JobView,
+    counts: ArrayCounts,
+    tasks: Vec<TaskSummary>,
+) -> askama::Result<String> {
+    let pager = Pager::new(None, TASKS_PER_MAP, 0, |_| String::new());
+    ArrayPage { frame, job, counts, tasks, notable: Vec::new(), pager, actions: String::new() }
+        .render()
 }
 
 pub(super) async fn page(
@@ -123,7 +143,8 @@ pub(super) async fn page(
     let tasks: Vec<TaskSummary> = session.request(Request::ArrayTasks(job.id)).await?;
     let record =
         async |id| session.request::<Box<JobView>>(Request::Record(id)).await.map(|job| *job);
-    let notable = try_join_all(notable(&tasks).into_iter().map(record)).await?;
+    let ids = Vec::from_iter(notable(&tasks, MAX_NOTABLE_TASKS).iter().map(|task| task.id));
+    let notable = try_join_all(ids.into_iter().map(record)).await?;
     let pager = Pager::from_query(query, TASKS_PER_MAP, tasks.len())?;
     let actions = super::job_actions::render(session, &job).await?;
     render(ArrayPage { frame, job, counts, tasks, notable, pager, actions })

@@ -2,6 +2,7 @@
 //! went, then the functions, then the charts.
 
 use anthill_formats::export::stacks::labels;
+use anthill_protocol::api::listing::TaskSummary;
 use anthill_protocol::api::profile::{Finding, Profile};
 use anthill_protocol::api::stacks::{Snapshot, StackReport, StackSelection};
 use anthill_protocol::api::steps::StepView;
@@ -170,6 +171,19 @@ impl<'a> JobPage<'a> {
         ranks
     }
 
+    /// Returns whether the job ended badly by itself, in which case its output comes first.
+    fn has_failed(&self) -> bool {
+        use JobState::{Failed, NodeFail, OutOfMemory, Timeout};
+        matches!(self.job.state, Failed | OutOfMemory | Timeout | NodeFail)
+    }
+
+    /// Returns whether the job's output went only to the command that ran it. The directory is empty
+    /// for other users, and for jobs that Anthill did not start.
+    fn kept_no_log(&self) -> bool {
+        let job = self.job;
+        job.output.is_none() && job.slurm_id.is_none() && !job.folder.is_empty()
+    }
+
     /// Returns a note about the job's state, unless a finding already explains it.
     fn state_note(&self) -> Option<String> {
         let job = self.job;
@@ -233,19 +247,25 @@ pub(super) async fn page(
 }
 
 /// The job's page as one HTML file that needs no network. It is for passing on, so it leaves out
-/// the command line, all folders, the script and the output. `stacks` fetches a report on the job.
+/// the command line, all folders, the script and the output. `tasks` is awaited only for an array,
+/// and `stacks` fetches a report on the job.
 pub async fn report<Fetch>(
     mut profile: Profile,
+    tasks: impl Future<Output = Result<Vec<TaskSummary>, ApiError>>,
     stacks: impl Fn(StackSelection) -> Fetch,
 ) -> Result<String, ApiError>
 where
     Fetch: Future<Output = Result<Box<StackReport>, ApiError>>,
 {
+    let tasks = if profile.job.array.is_some() { tasks.await? } else { Vec::new() };
     let saved = SavedReports::fetch(&profile.job, stacks).await?;
     stacks::hide_folders(&mut profile.job);
     profile.job = profile.job.redacted();
     let rendered = run_blocking(move || {
         let frame = Frame { offline: true, ..Frame::new(title(&profile.job)) };
+        if let Some(counts) = profile.job.array {
+            return array::report(frame, profile.job, counts, tasks);
+        }
         let stack_section = saved.section(&profile.job)?;
         JobPage { stack_section, ..JobPage::new(&profile, frame, Selection::default())? }.render()
     });
