@@ -21,7 +21,7 @@ use anthill_scheduler_bridge::{Bridge, BridgeConfig, BridgeError, has_disk_space
 use anthill_transport::link::{self, Endpoint, SocketType};
 use anthill_transport::tls::authority::Authority;
 use anthill_transport::tls::credentials::Credentials;
-use anthill_web::{Https, Proxy};
+use anthill_web::{Https, OpenId, OpenIdConfig, Proxy};
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 use tokio::net::{TcpListener, UnixListener};
@@ -138,22 +138,47 @@ fn https(dir: &Path, config: &CollectorConfig, hosts: Vec<String>) -> Result<Htt
     }
 }
 
-fn proxy(config: &CollectorConfig) -> Result<Option<Proxy>> {
-    let Some(path) = &config.proxy_secret_file else { return Ok(None) };
+/// Reads a secret from a file that others must not be able to read. `danger` says what it allows.
+fn read_secret(path: &Path, danger: &str) -> Result<String> {
     let secret = std::fs::read_to_string(path).at(path)?;
     let mode = path.metadata().at(path)?.mode();
-    let secret = secret.trim_start_matches('\u{feff}').trim();
     ensure!(
         mode & 0o007 == 0,
-        "{} lets anyone sign in as anyone, so others must not be able to read it",
+        "{} {danger}, so others must not be able to read it",
         path.display()
     );
+    Ok(secret.trim_start_matches('\u{feff}').trim().into())
+}
+
+fn openid(config: &CollectorConfig) -> Result<Option<OpenId>> {
+    let Some(settings) = &config.openid else { return Ok(None) };
+    let mut client_secret = None;
+    if let Some(path) = &settings.client_secret_file {
+        let secret = read_secret(path, "lets anyone pose as this cluster to the OpenID provider")?;
+        ensure!(!secret.is_empty(), "{} is empty", path.display());
+        client_secret = Some(secret);
+    }
+    Ok(Some(OpenId::new(&OpenIdConfig {
+        issuer: settings.issuer.clone(),
+        client_id: settings.client_id.clone(),
+        client_secret,
+        scopes: settings.scopes.clone(),
+        user_claim: settings.user_claim.clone(),
+        user_domain: settings.user_domain.clone(),
+        min_uid: settings.min_uid,
+        session_lifetime: settings.session_lifetime,
+    })?))
+}
+
+fn proxy(config: &CollectorConfig) -> Result<Option<Proxy>> {
+    let Some(path) = &config.proxy_secret_file else { return Ok(None) };
+    let secret = read_secret(path, "lets anyone sign in as anyone")?;
     ensure!(
         secret.len() >= MIN_SECRET_BYTES,
         "{} must hold a secret of {MIN_SECRET_BYTES} bytes or more",
         path.display()
     );
-    Ok(Some(Proxy::new(config.proxy_user_header.as_deref().unwrap_or("X-Remote-User"), secret)))
+    Ok(Some(Proxy::new(config.proxy_user_header.as_deref().unwrap_or("X-Remote-User"), &secret)))
 }
 
 async fn serve(
@@ -173,6 +198,7 @@ async fn serve(
 
     let owner_uid = geteuid().as_raw();
     let proxy = proxy(config)?;
+    let openid = openid(config)?;
     let slurm = anthill_scheduler_bridge::SlurmConfig {
         commands: config.slurm_commands.clone(),
         interval: config.slurm_interval,
@@ -204,7 +230,7 @@ async fn serve(
         () = local_socket::serve(requests, handler) => Ok(()),
         () = serve_backups(backups, &bridge) => Ok(()),
         failure = bridge.run() => Err(failure.into()),
-        never = anthill_web::serve(pages, bridge.clone(), https, proxy_addresses, proxy) => match never {},
+        never = anthill_web::serve(pages, bridge.clone(), https, proxy_addresses, proxy, openid) => match never {},
     };
     let closed = bridge.close().await;
     ended.and(closed.or_else(|error| {

@@ -36,6 +36,7 @@ use server::{assets, auth, connections, error, plain_http, response_limits};
 pub use pages::job::report;
 pub use server::auth::Proxy;
 pub use server::https::{Https, HttpsError};
+pub use server::openid::{OpenId, OpenIdConfig, OpenIdConfigError};
 
 /// The Content-Security-Policy. It allows inline styles, which size bars and charts, and no traffic to or
 /// from another host.
@@ -49,6 +50,7 @@ pub async fn serve(
     https: Https,
     proxy_addresses: Vec<IpAddr>,
     proxy: Option<Proxy>,
+    openid: Option<OpenId>,
 ) -> std::convert::Infallible {
     let base =
         bridge.url().splitn(4, '/').nth(3).map(|path| format!("/{path}")).unwrap_or_default();
@@ -56,6 +58,7 @@ pub async fn serve(
         bridge,
         base,
         proxy,
+        openid,
         rate_limiter: Default::default(),
         response_budget: Default::default(),
     });
@@ -66,6 +69,7 @@ pub async fn serve(
         .method_not_allowed_fallback(error::wrong_method)
         .layer(from_fn(response_limits::limit))
         .layer(from_fn_with_state(state.clone(), auth::require_session))
+        .merge(pages::sign_in::routes(state.clone()))
         .route("/reservations.ics", get(pages::calendar::feed).with_state(state.clone()))
         .route("/api/v1/scheduler", post(mesos::call).with_state(state.clone()))
         .route("/version", get(mesos::version))

@@ -10,7 +10,7 @@ use anthill_protocol::config::settings::{
     Departure, ReactionCap, SchedulerMode, Setting, SettingsChange, SettingsView,
     default_invitation_seconds,
 };
-use anthill_protocol::rpc::request::{AdminRequest, DrainState, Request, Revocation};
+use anthill_protocol::rpc::request::{AdminRequest, DrainState, Request};
 use anthill_protocol::{Name, RandomId, Role};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -104,12 +104,6 @@ fn invite(
         lifetime_seconds,
         created_with: None,
     })
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct TokenBody {
-    token: String,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -237,16 +231,4 @@ pub(super) fn routes(api: &mut ApiBuilder) {
         "Make an admin an ordinary user",
         |name, NoInput {}| change(SettingsChange::RemoveAdmin(name.into())),
     );
-
-    api.command_route("POST /tokens/revoke", "Revoke one token", |_, TokenBody { token }| {
-        Ok(Request::Revoke(Revocation::Token(token)))
-    });
-    api.command_route(
-        "DELETE /users/{name}/tokens",
-        "Revoke all of a user's tokens and sign-ins",
-        |name, NoInput {}| Ok(Request::Revoke(Revocation::AllOf(Some(name.into())))),
-    );
-    api.command_route("DELETE /tokens", "Revoke every token and sign-in", |_, NoInput {}| {
-        change(SettingsChange::RevokeTokens)
-    });
 }

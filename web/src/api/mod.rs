@@ -3,6 +3,7 @@
 //! Each route is declared once, and both the router and the OpenAPI document are built from that.
 
 mod admin;
+mod credentials;
 mod downloads;
 mod job_updates;
 mod jobs;
@@ -213,10 +214,11 @@ pub(crate) fn routes(base: &str) -> Router {
     downloads::routes(&mut api);
     stacks::routes(&mut api);
     admin::routes(&mut api);
+    credentials::routes(&mut api);
     plugins::routes(&mut api);
     reservations::routes(&mut api);
     let conflict = api.schemas[1].subschema_for::<Conflict>();
-    let refusal = json!({"type": "object", "properties": {"error": {"type": "string"}, "clash": conflict}, "required": ["error"]});
+    let refusal = json!({"type": "object", "properties": {"error": {"type": "string"}, "clash": conflict, "needs_sign_in": {"type": "boolean"}}, "required": ["error"]});
     let document = json!({
         "openapi": "3.1.0",
         "info": {"title": "Anthill", "version": env!("CARGO_PKG_VERSION")},

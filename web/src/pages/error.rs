@@ -10,6 +10,7 @@ use axum::middleware::Next;
 use axum::response::{Html, IntoResponse, Response};
 use serde_json::json;
 
+use super::sign_in::{self, ProviderLinks};
 use super::{Frame, format};
 use crate::server::error::HttpError;
 use crate::server::state::AppState;
@@ -19,6 +20,7 @@ use crate::server::state::AppState;
 struct ErrorPage {
     frame: Frame,
     failure: HttpError,
+    provider: Option<ProviderLinks>,
 }
 
 /// Middleware that gives an error its body: JSON under `/api/`, and a page elsewhere.
@@ -28,21 +30,40 @@ pub(crate) async fn render_error(
     next: Next,
 ) -> Response {
     let is_api = request.uri().path().starts_with("/api/");
+    let address = request.uri().clone();
     let mut response = next.run(request).await;
     let Some(failure) = response.extensions_mut().remove::<HttpError>() else { return response };
     let status = failure.status;
     let challenge =
         (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+    let cookie = response.headers_mut().remove(header::SET_COOKIE);
+    let cookie = cookie.map(|cookie| [(header::SET_COOKIE, cookie)]);
     if is_api {
         let mut body = json!({"error": failure.message});
         if let Some(conflict) = &failure.conflict {
             body["clash"] = json!(conflict);
         }
-        return (status, challenge, Json(body)).into_response();
+        if failure.needs_sign_in {
+            body["needs_sign_in"] = true.into();
+        }
+        return (status, challenge, cookie, Json(body)).into_response();
     }
-    let title =
-        if challenge.is_some() { "Sign in" } else { status.canonical_reason().unwrap_or("Error") };
-    let page =
-        ErrorPage { frame: Frame { base: state.base.clone(), ..Frame::new(title) }, failure };
+    let title = match (challenge.is_some(), failure.needs_sign_in) {
+        (true, _) => "Sign in",
+        (false, true) => "Not signed in",
+        (false, false) => status.canonical_reason().unwrap_or("Error"),
+    };
+    let mut provider = None;
+    if let Some(openid) = &state.openid
+        && (challenge.is_some() || failure.needs_sign_in)
+    {
+        // A user whose account was refused would be refused again until they change accounts.
+        let sign_out =
+            if status == StatusCode::FORBIDDEN { openid.sign_out_url().await } else { None };
+        let page = address.path_and_query().map_or("/", |page| page.as_str());
+        provider = Some(ProviderLinks { sign_in: sign_in::link(&state, page), sign_out });
+    }
+    let frame = Frame { base: state.base.clone(), ..Frame::new(title) };
+    let page = ErrorPage { frame, failure, provider };
     (status, challenge, Html(page.render().unwrap_or_default())).into_response()
 }

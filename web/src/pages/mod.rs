@@ -14,6 +14,8 @@ mod lists;
 mod node;
 mod pager;
 mod selection;
+mod sessions;
+pub(crate) mod sign_in;
 mod stacks;
 mod tiles;
 mod usage;
@@ -41,6 +43,7 @@ pub(crate) fn routes() -> Router {
         .route("/jobs/{id}/compare", get(comparison::page))
         .route("/jobs/{id}/stacks", get(stacks::snapshot::page))
         .route("/users/{name}", get(lists::user))
+        .route("/sessions", get(sessions::page))
         .route("/alerts", get(alerts::page))
         .route("/budgets", get(budgets::page))
         .route("/usage", get(usage::page))

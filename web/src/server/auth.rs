@@ -2,10 +2,13 @@
 //! site's proxy.
 //!
 //! Requests from loopback need authentication too, since a login node has many users.
+//!
+//! A browser sends a cookie or passes through the proxy even when another site makes the request,
+//! so those only allow reading. A change also needs the page key, which only our own pages can read.
 
 use std::sync::Arc;
 
-use anthill_scheduler_bridge::{Bridge, Caller, TokenPurpose};
+use anthill_scheduler_bridge::{BrowserSession, Caller, TokenPurpose};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
@@ -13,9 +16,10 @@ use axum::response::{IntoResponse, Redirect, Response};
 use ring::digest::{Digest, SHA256, digest};
 use serde::Deserialize;
 
+use super::cookies::{self, Cookie};
 use super::error::HttpError;
-use super::parameters;
 use super::state::{AppState, Session};
+use super::{parameters, user_agent};
 
 #[derive(Deserialize)]
 struct SignInParameters {
@@ -23,9 +27,9 @@ struct SignInParameters {
 }
 
 const SECRET_HEADER: &str = "x-anthill-proxy-secret";
-/// The header for the booking key. `Authorization` is not used, since a proxy may need that for
+/// The header for the page key. `Authorization` is not used, since a proxy may need that for
 /// itself.
-const KEY_HEADER: &str = "x-anthill-key";
+pub(crate) const KEY_HEADER: &str = "x-anthill-key";
 
 /// A reverse proxy that authenticates users and passes on their names.
 pub struct Proxy {
@@ -57,91 +61,108 @@ impl Proxy {
     }
 }
 
-/// Returns the session cookie's name. Cookies ignore ports, so each cluster on a host needs its
-/// own.
-fn cookie_name(bridge: &Bridge) -> String {
-    format!("anthill-{}", bridge.cluster())
-}
-
-fn identify(bridge: &Bridge, headers: &HeaderMap) -> Option<Caller> {
+fn identify(state: &AppState, headers: &HeaderMap) -> Option<Caller> {
     if let Some(authorization) = headers.get(header::AUTHORIZATION) {
         let (scheme, token) = authorization.to_str().ok()?.split_once(' ')?;
         let token = scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())?;
-        return bridge.authenticate(TokenPurpose::Api, token);
+        return state.bridge.authenticate(TokenPurpose::Api, token);
     }
-    let ours = format!("{}=", cookie_name(bridge));
-    let lines = headers.get_all(header::COOKIE).into_iter();
-    let mut cookies = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
-    cookies.find_map(|cookie| {
-        let token = cookie.trim_ascii().strip_prefix(ours.as_bytes())?;
-        bridge.authenticate(TokenPurpose::Cookie, str::from_utf8(token).ok()?)
+    let name = Cookie::session(state).name;
+    let mut cookies = cookies::values(headers, &name);
+    cookies.find_map(|cookie| state.bridge.authenticate(TokenPurpose::Cookie, cookie))
+}
+
+/// Returns the request's session, if it has a valid credential. A token takes precedence over the
+/// proxy, and the proxy over a possibly stale cookie.
+async fn session(state: &Arc<AppState>, headers: &HeaderMap) -> Result<Option<Session>, HttpError> {
+    let session = |caller, is_proxied| Session { state: state.clone(), caller, is_proxied };
+    let has_token = headers.contains_key(header::AUTHORIZATION);
+    let proxied = state.proxy.as_ref().and_then(|proxy| proxy.user_name(headers));
+    Ok(match (identify(state, headers), proxied) {
+        (Some(caller), proxied) if has_token || proxied.is_none() => Some(session(caller, false)),
+        (_, Some(name)) => {
+            Some(session(Caller::behind_proxy(name).with_local_uid().await?, !has_token))
+        }
+        (_, None) => None,
     })
+}
+
+/// Gives a browser its session, and sends it to `page`.
+pub(crate) fn enter(state: &AppState, session: &BrowserSession, page: &str) -> Response {
+    let cookie = Cookie::session(state).set(state, &session.cookie, session.lifetime_seconds);
+    // The key goes in the fragment, which reaches the page's script but is never sent to a server.
+    ([cookie], Redirect::to(&format!("{page}#key={}", session.page_key))).into_response()
 }
 
 /// Middleware that authenticates and rate-limits a request, or exchanges a sign-in code for a
 /// cookie.
 pub(crate) async fn require_session(
     State(state): State<Arc<AppState>>,
-    mut request: Request,
+    request: Request,
     next: Next,
-) -> Response {
-    let bridge = &state.bridge;
-    let headers = request.headers();
-    let caller = match state.proxy.as_ref().and_then(|proxy| proxy.user_name(headers)) {
-        Some(name) => match Caller::behind_proxy(name).with_local_uid().await {
-            Ok(caller) => Some(caller),
-            Err(refusal) => return HttpError::from(refusal).into_response(),
-        },
-        None => None,
-    };
-    let is_proxied = caller.is_some() && !headers.contains_key(header::AUTHORIZATION);
-    // A token takes precedence over the proxy, and the proxy over a possibly stale cookie.
-    let caller = match headers.contains_key(header::AUTHORIZATION) {
-        true => identify(bridge, headers).or(caller),
-        false => caller.or_else(|| identify(bridge, headers)),
-    };
+) -> Result<Response, HttpError> {
+    let session = session(&state, request.headers()).await?;
     let Ok(SignInParameters { code }) = parameters::read(request.uri().query()) else {
-        let Some(caller) = caller else {
-            let message =
-                "this needs a valid token from `anthill token`, or a link from `anthill open`";
-            return HttpError::new(StatusCode::UNAUTHORIZED, message).into_response();
-        };
-        if let Err(refusal) = state.rate_limiter.admit(caller.name(), std::time::Instant::now()) {
-            return refusal.into_response();
-        }
-        let key = headers.get(KEY_HEADER).and_then(|key| key.to_str().ok());
-        let caller = key.and_then(|key| bridge.with_page_key(&caller, key)).unwrap_or(caller);
-        request.extensions_mut().insert(Session { state, caller, is_proxied });
-        return next.run(request).await;
+        let session = session.ok_or_else(|| not_signed_in(&state, request.uri().path()))?;
+        return run_as(session, request, next).await;
     };
 
     // Redirect to remove the code from the address bar. A single leading slash keeps the redirect
     // on this host.
     let page = format!("{}/{}", state.base, request.uri().path().trim_start_matches(['/', '\\']));
-    match (bridge.redeem_sign_in_code(&code, String::new()).await, caller) {
-        (
-            Some(anthill_scheduler_bridge::BrowserSession {
-                cookie: token,
-                page_key: key,
-                lifetime_seconds: seconds,
-            }),
-            _,
-        ) => {
-            let name = cookie_name(bridge);
-            let path = if state.base.is_empty() { "/" } else { &state.base };
-            let secure = if bridge.url().starts_with("https:") { "; Secure" } else { "" };
-            let cookie = format!(
-                "{name}={token}; Path={path}; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}"
-            );
-            // The key goes in the fragment, which reaches the page's script but is never sent to a
-            // server.
-            let page = Redirect::to(&format!("{page}#key={key}"));
-            ([(header::SET_COOKIE, cookie)], page).into_response()
-        }
-        (None, Some(_)) => Redirect::to(&page).into_response(),
+    let description = format!("{}, from a sign-in link", user_agent::browser(request.headers()));
+    match (state.bridge.redeem_sign_in_code(&code, description).await, session) {
+        (Some(new), _) => Ok(enter(&state, &new, &page)),
+        (None, Some(_)) => Ok(Redirect::to(&page).into_response()),
         (None, None) => {
             let message = "this link has been used or has expired; `anthill open` makes a new one";
-            HttpError::new(StatusCode::UNAUTHORIZED, message).into_response()
+            Err(HttpError::new(StatusCode::UNAUTHORIZED, message))
         }
     }
+}
+
+fn not_signed_in(state: &AppState, path: &str) -> HttpError {
+    let message = if state.openid.is_some() && !path.starts_with("/api/") {
+        "you are not signed in, or your session has ended"
+    } else {
+        "this needs a valid token from `anthill token`, or a link from `anthill open`"
+    };
+    HttpError::new(StatusCode::UNAUTHORIZED, message)
+}
+
+/// Handles a request in `session`, with the rights of the request's page key if it has one.
+async fn run_as(
+    mut session: Session,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, HttpError> {
+    let state = session.state.clone();
+    state.rate_limiter.admit(session.caller.name(), std::time::Instant::now())?;
+    let headers = request.headers().clone();
+    let uri = request.uri().clone();
+    let is_proxied = session.is_proxied;
+    let mut has_stale_key = false;
+    if let Some(key) =
+        headers.get(KEY_HEADER).filter(|_| !headers.contains_key(header::AUTHORIZATION))
+    {
+        match state.bridge.with_page_key(&session.caller, key.to_str().unwrap_or_default()) {
+            Some(caller) => session.caller = caller,
+            None => has_stale_key = true,
+        }
+    }
+    request.extensions_mut().insert(session);
+    let response = next.run(request).await;
+    if response.status() != StatusCode::FORBIDDEN {
+        return Ok(response);
+    }
+    // This collector may have learned of a revocation only while it handled the request.
+    if !is_proxied && identify(&state, &headers).is_none() {
+        return Err(not_signed_in(&state, uri.path()));
+    }
+    if has_stale_key {
+        let message =
+            "a cookie is read-only, and this browser has no valid page key; sign in again";
+        return Err(HttpError::new(StatusCode::FORBIDDEN, message).needing_sign_in());
+    }
+    Ok(response)
 }

@@ -11,11 +11,17 @@ pub(crate) struct HttpError {
     pub(crate) status: StatusCode,
     pub(crate) message: String,
     pub(crate) conflict: Option<Box<Conflict>>,
+    /// Whether signing in again may help, although the status is not 401.
+    pub(crate) needs_sign_in: bool,
 }
 
 impl HttpError {
     pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), conflict: None }
+        Self { status, message: message.to_string(), conflict: None, needs_sign_in: false }
+    }
+
+    pub(crate) fn needing_sign_in(self) -> Self {
+        Self { needs_sign_in: true, ..self }
     }
 
     pub(crate) fn bad_request(message: impl ToString) -> Self {

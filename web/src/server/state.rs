@@ -9,6 +9,7 @@ use anthill_scheduler_bridge::{Bridge, Caller};
 use anthill_transport::answer_budget::AnswerBudget;
 
 use super::auth::Proxy;
+use super::openid::OpenId;
 use super::rate_limit;
 
 /// The state that all requests share.
@@ -17,6 +18,7 @@ pub(crate) struct AppState {
     /// The path of the public URL, without a trailing slash. Every link begins with it.
     pub(crate) base: String,
     pub(crate) proxy: Option<Proxy>,
+    pub(crate) openid: Option<OpenId>,
     pub(crate) rate_limiter: rate_limit::RateLimiter,
     pub(crate) response_budget: AnswerBudget,
 }
