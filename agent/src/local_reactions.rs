@@ -110,7 +110,7 @@ impl LocalReactions {
 
     pub(crate) fn record_sample(&self, sample: &Sample) {
         let (metrics, readings) = &mut *self.watched.lock();
-        readings.update(sample, metrics);
+        readings.update(sample, &[], metrics);
     }
 
     /// Describes this node's alerts that are missing from the cluster's list.

@@ -40,6 +40,32 @@ const FLOAT_BITS: i8 = i8::MIN;
 /// nothing else tells the wrong samples from correct ones.
 const MISWEIGHTED_EXPONENT: i8 = -3;
 
+/// The prefix of the series that the agent gives under node_exporter's names.
+pub const EXPORTER_PREFIX: &str = "node_";
+/// The seconds between readings of node_exporter's counters, except for those that follow.
+pub const EXPORTER_INTERVAL_SECONDS: i64 = 5;
+/// How the names begin, after the prefix, of the series that are read every second. They come from
+/// files that the agent reads for its own metrics anyway.
+const EXPORTED_EVERY_SECOND: &[&str] = &[
+    "context_switches",
+    "cpu_guest_seconds",
+    "cpu_seconds",
+    "disk_",
+    "filesystem_",
+    "forks",
+    "intr",
+    "load",
+    "memory_",
+    "network_receive_",
+    "network_transmit_",
+    "nfs_",
+    "pressure_",
+    "procs_",
+    "rapl_",
+    "time_seconds",
+    "vmstat_",
+];
+
 impl SeriesKey {
     /// A key for a value from an added sensor or a job. Such a value can have any magnitude, so it
     /// is stored as a float.
@@ -58,6 +84,23 @@ impl SeriesKey {
 
     pub fn is_external(&self) -> bool {
         self.exponent == FLOAT_BITS
+    }
+
+    /// Whether the series is stored under the name that Prometheus knows it by: a node's series
+    /// from an added sensor, or one of node_exporter's. Such a series is stored as a gauge, even if
+    /// its value is a running total.
+    pub fn has_prometheus_name(&self) -> bool {
+        self.job.is_none() && (self.is_external() || self.metric.starts_with(EXPORTER_PREFIX))
+    }
+
+    /// The series is read only in the seconds that are multiples of this number. The samples in
+    /// between repeat its value, so a rate from two of them would be zero or far too high.
+    pub fn interval_seconds(&self) -> i64 {
+        let is_fast = |name: &str| EXPORTED_EVERY_SECOND.iter().any(|part| name.starts_with(part));
+        match self.metric.strip_prefix(EXPORTER_PREFIX) {
+            Some(name) if !self.is_external() && !is_fast(name) => EXPORTER_INTERVAL_SECONDS,
+            _ => 1,
+        }
     }
 
     /// Whether the series is from the first release's profiler, and so is wrong after 20 s.

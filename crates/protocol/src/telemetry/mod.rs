@@ -9,4 +9,5 @@ pub mod points;
 pub mod readings;
 pub mod rounding;
 pub mod sample;
+pub mod series_group;
 pub mod tally;

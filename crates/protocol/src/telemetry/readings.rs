@@ -4,8 +4,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::metric::SeriesKey;
+use super::metric::{EXPORTER_PREFIX, SeriesKey};
 use super::sample::Sample;
+use super::series_group::SeriesGroup;
 
 #[derive(Debug, Clone, Default)]
 pub struct Readings {
@@ -19,14 +20,18 @@ pub struct Readings {
 }
 
 impl Readings {
-    /// Replaces the readings with the sample's values for these metrics.
-    pub fn update(&mut self, sample: &Sample, metrics: &BTreeSet<String>) {
-        let wanted = sample.values.iter().filter(|(key, _)| metrics.contains(&*key.metric));
+    /// Replaces the readings with the sample's and the groups' values for these metrics.
+    pub fn update(&mut self, sample: &Sample, groups: &[SeriesGroup], metrics: &BTreeSet<String>) {
+        let is_exported = |name: &String| name.starts_with(EXPORTER_PREFIX);
+        let groups = if metrics.iter().any(is_exported) { groups } else { &[] };
+        let own = sample.values.iter().map(|(key, stored)| (key, *stored));
+        let all = own.chain(groups.iter().flat_map(SeriesGroup::iter));
+        let wanted = all.filter(|(key, _)| metrics.contains(&*key.metric));
         let keys = wanted.clone().map(|(key, _)| key);
         if !keys.clone().eq(self.keys.iter()) {
             self.keys = keys.cloned().collect();
         }
-        self.values = wanted.map(|(key, stored)| key.value(*stored)).collect();
+        self.values = wanted.map(|(key, stored)| key.value(stored)).collect();
         self.clock_ms = sample.clock_ms;
     }
 

@@ -6,15 +6,16 @@
 //! rates. A frame can be decoded only after the earlier frames of its chunk. Every partial copy of
 //! a chunk is therefore a prefix, and two copies merge by keeping the longer.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
 use bytes::Bytes;
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::changes;
 use super::metric::SeriesKey;
 use super::packed_key::PackedKey;
+use super::series_group::SeriesGroup;
 use crate::encoding::codec;
 use crate::encoding::cursor::Cursor;
 use crate::ids::RandomId;
@@ -23,7 +24,7 @@ pub(crate) const MAX_CHUNK_FRAMES: u32 = 300;
 /// The largest gap between two samples of one chunk. A larger gap starts a new chunk, so a chunk
 /// covers a short span of wall-clock time even if that clock jumps.
 pub const MAX_STEP_SECONDS: i64 = 60;
-pub(crate) const MAX_SAMPLE_SERIES: usize = 20_000;
+pub const MAX_SAMPLE_SERIES: usize = 20_000;
 const MAX_CHUNK_SERIES: usize = 3 * MAX_SAMPLE_SERIES;
 pub const MAX_FRAME_BYTES: usize = 4 << 20;
 /// The most bytes of new series' names in one frame. The limit leaves room for the values even if
@@ -130,13 +131,22 @@ impl<'a> FrameBody<'a> {
     }
 }
 
+/// The series that a frame introduces, and the size of their names.
+#[derive(Default)]
+struct NewSeries {
+    keys: Vec<PackedKey<'static>>,
+    bytes: usize,
+}
+
 /// Turns one incarnation's samples into frames.
 pub struct Encoder {
     chunk: ChunkId,
     frames: u32,
     second: i64,
     clock_ms: i64,
-    columns: HashMap<SeriesKey, usize>,
+    columns: FxHashMap<SeriesKey, usize>,
+    /// The keys of the last frame's groups, and their columns.
+    group_columns: Vec<(Arc<[SeriesKey]>, Vec<usize>)>,
     last: Vec<i64>,
     known: Vec<bool>,
 }
@@ -152,7 +162,8 @@ impl Encoder {
             frames: 0,
             second: 0,
             clock_ms: 0,
-            columns: HashMap::new(),
+            columns: FxHashMap::default(),
+            group_columns: Vec::new(),
             last: Vec::new(),
             known: Vec::new(),
         }
@@ -164,32 +175,75 @@ impl Encoder {
         *self = Self::starting_at(ChunkId { first, ..self.chunk });
     }
 
+    /// The series' column, which is added to `new` if the chunk lacks it. Returns `None` if the
+    /// frame has no room for another name.
+    fn column(&mut self, key: &SeriesKey, new: &mut NewSeries) -> Option<usize> {
+        if let Some(&known) = self.columns.get(key) {
+            return Some(known);
+        }
+        let packed = PackedKey::pack(key);
+        new.bytes += codec::encode_compact(&packed).len();
+        let column = Some(self.columns.len()).filter(|_| new.bytes <= MAX_NEW_NAME_BYTES)?;
+        new.keys.push(packed);
+        self.columns.insert(key.clone(), column);
+        Some(column)
+    }
+
+    /// Arranges the values by column. If a series is given twice, its first value counts.
+    fn arrange(
+        &mut self,
+        sample: &Sample,
+        groups: &[SeriesGroup],
+        new: &mut NewSeries,
+    ) -> Vec<Option<i64>> {
+        let mut values = vec![None; self.last.len()];
+        let mut put = |column: usize, value| {
+            if column == values.len() {
+                values.push(None);
+            }
+            values[column].get_or_insert(value);
+        };
+        for (key, value) in &sample.values {
+            if let Some(column) = self.column(key, new) {
+                put(column, *value);
+            }
+        }
+        let mut before = std::mem::take(&mut self.group_columns);
+        for SeriesGroup { keys, values } in groups {
+            let columns = match before.iter().position(|(old, _)| Arc::ptr_eq(old, keys)) {
+                Some(place) => before.swap_remove(place).1,
+                None => keys.iter().map_while(|key| self.column(key, new)).collect(),
+            };
+            for (&column, &value) in columns.iter().zip(values.iter()) {
+                put(column, value);
+            }
+            if columns.len() == keys.len() {
+                self.group_columns.push((keys.clone(), columns));
+            }
+        }
+        values
+    }
+
     pub fn encode(&mut self, sample: Sample) -> Frame {
-        let mostly_ended = self.last.len() > (2 * sample.values.len()).max(1000);
+        self.encode_with(&sample, &[])
+    }
+
+    /// Encodes the sample and the groups' series, which together must not exceed
+    /// [`MAX_SAMPLE_SERIES`].
+    pub fn encode_with(&mut self, sample: &Sample, groups: &[SeriesGroup]) -> Frame {
+        let grouped: usize = groups.iter().map(|group| group.keys.len()).sum();
+        let mostly_ended = self.last.len() > (2 * (sample.values.len() + grouped)).max(1000);
         let steady = (0..=MAX_STEP_SECONDS).contains(&(sample.second - self.second));
         if self.frames == MAX_CHUNK_FRAMES || mostly_ended || !steady {
             self.close_chunk();
         }
-        let mut body =
-            FrameBody { clock_delta_ms: sample.clock_ms - self.clock_ms, ..FrameBody::default() };
-        let mut values = vec![None; self.last.len()];
-        let mut name_bytes = 0;
-        for (key, value) in sample.values {
-            let column = match self.columns.entry(key) {
-                Entry::Occupied(known) => *known.get(),
-                Entry::Vacant(new) => {
-                    let packed = PackedKey::pack(new.key());
-                    name_bytes += codec::encode_compact(&packed).len();
-                    if name_bytes > MAX_NEW_NAME_BYTES {
-                        continue;
-                    }
-                    body.new_series.push(packed);
-                    values.push(None);
-                    *new.insert(values.len() - 1)
-                }
-            };
-            values[column].get_or_insert(value);
-        }
+        let mut new = NewSeries::default();
+        let values = self.arrange(sample, groups, &mut new);
+        let mut body = FrameBody {
+            clock_delta_ms: sample.clock_ms - self.clock_ms,
+            new_series: new.keys,
+            ..FrameBody::default()
+        };
         self.last.resize(values.len(), 0);
         self.known.resize(values.len(), true);
         let mut changes = changes::Writer::default();
@@ -307,6 +361,8 @@ impl Decoder {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashMap;
+
     use proptest::prelude::*;
 
     use super::*;
@@ -378,6 +434,23 @@ mod tests {
             assert!(encoder.encode(full.clone()).size() <= MAX_FRAME_BYTES);
         }
         assert_eq!(encoder.columns.len(), MAX_SAMPLE_SERIES);
+    }
+
+    #[test]
+    fn grouped_series_give_the_same_frames_as_separate_ones() {
+        let mut encoders = [RandomId(1); 2].map(Encoder::new);
+        let mut group = SeriesGroup::default();
+        for second in 0..2 * i64::from(MAX_CHUNK_FRAMES) {
+            let whole = sample(second, &vec![Some(second / 3); 2 + second as usize / 7 % 3]);
+            let (keys, values): (Vec<_>, Vec<_>) = whole.values[1..].iter().cloned().unzip();
+            if *group.keys != *keys {
+                group.keys = keys.into();
+            }
+            group.values = values.into();
+            let own = sample(second, &[Some(second / 3)]);
+            let grouped = encoders[0].encode_with(&own, std::slice::from_ref(&group));
+            assert_eq!(grouped, encoders[1].encode(whole));
+        }
     }
 
     #[test]
