@@ -2,7 +2,7 @@
 
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::TimeZone;
-use jiff::{SignedDuration, Timestamp, ZonedDateTime};
+use jiff::{SignedDuration, Span, Timestamp, ZonedDateTime};
 
 const MINUTE: u64 = 60;
 const HOUR: u64 = 60 * MINUTE;
@@ -120,13 +120,66 @@ pub fn parse_instant(text: &str, now: &ZonedDateTime) -> Result<Timestamp, UnitE
         let shifted = now.timestamp().checked_add(SignedDuration::from_secs(offset));
         return shifted.map_err(|_| UnitError::Instant);
     }
+    if let Some((first, _)) = whole_days(&text, now.date()) {
+        return start_of_day(first, now);
+    }
     let local = local_time(&text, now.date()).ok_or(UnitError::Instant)?;
     let instant = now.time_zone().to_ambiguous_timestamp(local).unambiguous();
     instant.map_err(|_| UnitError::AmbiguousInstant)
 }
 
+/// Parses the end of a period as a form's user means it: a day, a month or a year is included, so
+/// the result is the start of the next one. Anything else is read by [`parse_instant`].
+pub fn parse_inclusive_end(text: &str, now: &ZonedDateTime) -> Result<Timestamp, UnitError> {
+    match whole_days(&text.trim().to_ascii_lowercase(), now.date()) {
+        Some((first, length)) => {
+            start_of_day(first.checked_add(length).map_err(|_| UnitError::Instant)?, now)
+        }
+        None => parse_instant(text, now),
+    }
+}
+
+/// In some zones the clocks skip midnight. The day then starts at the first time that it has.
+fn start_of_day(day: Date, now: &ZonedDateTime) -> Result<Timestamp, UnitError> {
+    now.time_zone().to_ambiguous_timestamp(day.into()).compatible().map_err(|_| UnitError::Instant)
+}
+
+/// Parses a date that has only one reading, such as `2027-12-31`, `31.12.2027` or `dec 31, 2027`.
 fn date(text: &str) -> Option<Date> {
-    Date::strptime("%Y-%m-%d", text.replace('/', "-")).ok().filter(|date| date.year() > 999)
+    // Dropping a leading minus would read the offset `-2027` as a year.
+    let text = Some(text).filter(|text| !text.starts_with('-'))?;
+    let words: Vec<&str> = text.split([' ', ',', '-', '/']).filter(|it| !it.is_empty()).collect();
+    let text = words.join(" ");
+    let formats = ["%Y %m %d", "%d.%m.%Y", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y"];
+    let mut dates = formats.iter().filter_map(|format| Date::strptime(format, &text).ok());
+    // A space in a format also matches none, which would read `2027-12` as 2 January.
+    dates.find(|date| date.year() > 999 && (words.len() == 3 || text.contains('.')))
+}
+
+/// Parses a day, a month or a year into its first day and its length.
+fn whole_days(text: &str, today: Date) -> Option<(Date, Span)> {
+    let is_weekday = |day: &Date| {
+        text.len() >= 3 && day.strftime("%A").to_string().to_lowercase().starts_with(text)
+    };
+    let day = match text {
+        "today" => Some(today),
+        "tomorrow" => today.tomorrow().ok(),
+        "yesterday" => today.yesterday().ok(),
+        _ if text.len() == 8 && text.bytes().all(|byte| byte.is_ascii_digit()) => text.parse().ok(),
+        _ => date(text)
+            .or_else(|| date(&format!("{text} {}", today.year())))
+            .or_else(|| today.series(Span::new().days(1)).skip(1).take(7).find(is_weekday)),
+    };
+    let month = || date(&format!("{text}-01")).or_else(|| date(&format!("1 {text}")));
+    day.zip(Some(Span::new().days(1)))
+        .or_else(|| month().zip(Some(Span::new().months(1))))
+        .or_else(|| date(&format!("{text}-01-01")).zip(Some(Span::new().years(1))))
+}
+
+/// Returns a name for this machine's time zone that [`parse_zone`] accepts, if it has one.
+pub fn own_zone_name() -> Option<String> {
+    let name = TimeZone::system().iana_name().map(Into::into).or(std::env::var("TZ").ok());
+    name.filter(|name| parse_zone(Some(name)).is_ok())
 }
 
 /// Parses a time zone name, such as `Europe/Berlin`, or a POSIX rule. The default is this machine's
@@ -140,32 +193,14 @@ fn local_time(text: &str, today: Date) -> Option<DateTime> {
     if let Ok(local) = text.parse() {
         return Some(local);
     }
-    // A month or a year stands for its first day.
-    let firsts = [("-01", 6..=7), ("-01-01", 4..=4)].into_iter();
-    let mut firsts = firsts.filter(|(_, lengths)| lengths.contains(&text.len()));
-    if let Some(first) = firsts.find_map(|(rest, _)| date(&format!("{text}{rest}"))) {
-        return Some(first.into());
-    }
-    let (day, clock) = match text.split_once(' ') {
-        Some(both) if !matches!(both.1, "am" | "pm") => both,
-        _ if text.contains(':') || text.ends_with('m') => ("today", text),
-        _ => (text, "0:00"),
-    };
-    let day = match day {
-        "today" => today,
-        "tomorrow" => today.tomorrow().ok()?,
-        "yesterday" => today.yesterday().ok()?,
-        _ => date(day).or_else(|| {
-            let mut week = today.series(jiff::Span::new().days(1)).skip(1).take(7);
-            week.find(|next| {
-                day.len() >= 3 && next.strftime("%A").to_string().to_lowercase().starts_with(day)
-            })
-        })?,
-    };
-    let clock = clock.replace(' ', "");
+    // The time of day is the last word, or the last two if it ends in ` am` or ` pm`.
+    let text = text.replace(" am", "am").replace(" pm", "pm");
+    let (day, clock) = text.rsplit_once(' ').unwrap_or(("today", &text));
+    let (day, length) = whole_days(day.trim_end_matches([' ', ',']), today)?;
+    let day = Some(day).filter(|_| length.get_days() == 1)?;
     let clock = ["%H:%M:%S", "%H:%M", "%I:%M%P", "%I%P"]
         .iter()
-        .find_map(|f| Time::strptime(f, &clock).ok())?;
+        .find_map(|f| Time::strptime(f, clock).ok())?;
     Some(day.to_datetime(clock))
 }
 
@@ -317,6 +352,10 @@ mod tests {
             ("+10m", "2027-03-01T12:10:00Z"),
             ("now-2h", "2027-03-01T10:00:00Z"),
             ("1798200000", "2026-12-25T12:00:00Z"),
+            ("20270701", "2027-06-30T22:00:00Z"),
+            ("1.7.2027", "2027-06-30T22:00:00Z"),
+            ("July 1, 2027", "2027-06-30T22:00:00Z"),
+            ("1 Jul 2027 9:30 pm", "2027-07-01T19:30:00Z"),
         ] {
             assert_eq!(parse_instant(text, &now), Ok(utc.parse().unwrap()), "{text}");
         }
@@ -324,6 +363,26 @@ mod tests {
         for text in ["", "01/02/03", "01/02/2027", "later"] {
             assert_eq!(parse_instant(text, &now), Err(UnitError::Instant), "{text}");
         }
+    }
+
+    #[test]
+    fn an_inclusive_end_takes_in_the_day_month_or_year_that_it_names() {
+        let now = "2027-03-01T12:00Z".parse::<Timestamp>().unwrap().to_zoned_datetime(TimeZone::UTC);
+        for text in ["2027-12-31", "31 December", "Dec 31", "2027-12", "december 2027", "2027"] {
+            let end = "2028-01-01T00:00Z".parse().unwrap();
+            assert_eq!(parse_inclusive_end(text, &now), Ok(end), "{text}");
+        }
+        assert_eq!(parse_inclusive_end("today", &now), parse_instant("tomorrow", &now));
+        for text in ["2027-12-31 00:00", "2027-12-31T00:00Z", "now", "-2d", "1798200000", "soon"] {
+            assert_eq!(parse_inclusive_end(text, &now), parse_instant(text, &now), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_day_whose_midnight_the_clocks_skip_starts_at_one() {
+        let zone = TimeZone::posix("CST5CDT,M3.2.0/0,M11.1.0/1").unwrap();
+        let now = Timestamp::UNIX_EPOCH.to_zoned_datetime(zone);
+        assert_eq!(parse_instant("2027-03-14", &now), Ok("2027-03-14T05:00Z".parse().unwrap()));
     }
 
     #[test]

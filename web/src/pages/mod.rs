@@ -7,6 +7,7 @@ pub(crate) mod calendar;
 mod cluster;
 mod comparison;
 pub(crate) mod error;
+mod form;
 mod format;
 pub(crate) mod job;
 mod job_actions;

@@ -43,6 +43,7 @@ static ASSETS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         ("live.js", include_str!("../../assets/live.js")),
         ("patch.js", include_str!("../../assets/patch.js")),
         ("calendar.js", include_str!("../../assets/calendar.js")),
+        ("zone.js", include_str!("../../assets/zone.js")),
     ]
 });
 
