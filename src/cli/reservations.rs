@@ -45,9 +45,12 @@ pub(crate) struct Reserve {
     /// Features that each node must have, separated by commas
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_label)]
     pub(crate) features: Vec<String>,
-    /// CPUs on each node [default: whole nodes, or 1 with --mem or --gpus]
+    /// CPUs on each node [default: all, or 1 if --mem or --gpus asks for some]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub(crate) cpus: Option<u32>,
+    /// Take all of each node's CPUs, even with --mem or --gpus
+    #[arg(long, conflicts_with = "cpus")]
+    pub(crate) all_cpus: bool,
     /// Memory on each node [default: in proportion to its CPUs]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub(crate) mem: Option<u64>,

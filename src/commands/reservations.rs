@@ -15,7 +15,9 @@ use anthill_protocol::reservation::{
     format_local_time,
 };
 use anthill_protocol::rpc::request::Request;
-use anthill_protocol::units::{format_count, format_name, parse_instant, parse_zone};
+use anthill_protocol::units::{
+    format_count, format_name, own_zone_name, parse_instant, parse_zone,
+};
 use anthill_protocol::{RandomId, User};
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp, ZonedDateTime};
@@ -58,7 +60,8 @@ fn parse_end(text: &str, from: &ZonedDateTime) -> Result<Timestamp> {
     }
 }
 
-fn periods(options: &Reserve) -> Result<Vec<(Timestamp, Timestamp)>> {
+/// Returns the first period, and the rule by which it repeats.
+fn schedule(options: &Reserve) -> Result<((Timestamp, Timestamp), Option<Repeat>)> {
     let zone = parse_zone(options.zone.as_deref())?;
     let now = Timestamp::now().to_zoned_datetime(zone.clone());
     let from = parse_time("at", &options.at, &now)?;
@@ -66,13 +69,13 @@ fn periods(options: &Reserve) -> Result<Vec<(Timestamp, Timestamp)>> {
         Some(text) => parse_end(text, &from.to_zoned_datetime(zone.clone()))?,
         None => from.checked_add(SignedDuration::from_secs(options.seconds.unwrap_or(0) as i64))?,
     };
-    let Some(every) = options.repeat else { return Ok(vec![(from, until)]) };
+    let Some(every) = options.repeat else { return Ok(((from, until), None)) };
     let last = options.last.as_ref().map(|text| parse_time("last", text, &now)).transpose()?;
     let last = last.map(|day| day.to_zoned_datetime(zone.clone()).end_of_day()).transpose()?;
     let until_day = last.map(|end| end.timestamp());
-    let repeat =
-        Repeat { every, times: options.times, until: until_day, zone: options.zone.clone() };
-    repeat.periods((from, until)).map_err(anyhow::Error::msg)
+    // The collector suggests other starts by this rule, and its own zone may differ.
+    let zone = options.zone.clone().or_else(own_zone_name);
+    Ok(((from, until), Some(Repeat { every, times: options.times, until: until_day, zone })))
 }
 
 /// Looks up a user, and fails if there is none. A misspelt name would make the intended user an
@@ -84,9 +87,22 @@ fn known_user(name: &str) -> Result<User> {
 }
 
 async fn reserve(client: &Client, options: Reserve, format: Format) -> Result<()> {
-    let periods = periods(&options)?;
+    let (first, repeat) = schedule(&options)?;
+    let periods = repeat.as_ref().map_or(Ok(vec![first]), |repeat| repeat.periods(first));
+    let periods = periods.map_err(anyhow::Error::msg)?;
     let Reserve {
-        name, nodes, on, features, cpus, mem, gpus, users, mut group, maintenance, ..
+        name,
+        nodes,
+        on,
+        features,
+        cpus,
+        all_cpus,
+        mem,
+        gpus,
+        users,
+        mut group,
+        maintenance,
+        ..
     } = options;
     let users = users.iter().flatten().map(|name| Ok(known_user(name)?.name));
     let mut users: BTreeSet<String> = users.collect::<Result<_>>()?;
@@ -115,11 +131,17 @@ async fn reserve(client: &Client, options: Reserve, format: Format) -> Result<()
     }
     let on = on.into_iter().flatten().collect();
     let features = features.into_iter().collect();
-    let extent = ReservationResources { nodes, on, features, cpus, memory_bytes: mem, gpus };
+    let extent =
+        ReservationResources { nodes, on, features, cpus, memory_bytes: mem, gpus, all_cpus };
     let request =
         ReservationRequest { name, periods, extent, users, group, is_maintenance: maintenance };
     let all: Vec<ReservationView> = client
-        .request(Request::Reserve { id: RandomId::generate(), request: request.into() })
+        .request(Request::Reserve {
+            id: RandomId::generate(),
+            request: request.into(),
+            repeat,
+            may_start_late: false,
+        })
         .await?;
     let (first, last) = all.first().zip(all.last()).context("nothing was booked")?;
     if let Some(cluster) =
@@ -226,6 +248,7 @@ async fn list(
 
 async fn update(client: &Client, change: ReservationCommand, format: Format) -> Result<()> {
     let signed = |seconds: u64| seconds.min(i64::MAX as u64) as i64;
+    let mut if_sequence = None;
     let (of, change) = match change {
         ReservationCommand::Show(of) => {
             return show(&client.request(Request::Reservation(of.id)).await?, format);
@@ -238,6 +261,8 @@ async fn update(client: &Client, change: ReservationCommand, format: Format) -> 
         }
         ReservationCommand::Move { of, at, until, on, zone } => {
             let old: ReservationView = client.request(Request::Reservation(of.id)).await?;
+            // The new times are worked out from the old ones, which must therefore still hold.
+            if_sequence = Some(old.sequence);
             let zone = parse_zone(zone.as_deref())?;
             let local = |at: Timestamp| at.to_zoned_datetime(zone.clone());
             let from = at.map(|text| parse_time("at", &text, &local(old.from))).transpose()?;
@@ -256,7 +281,8 @@ async fn update(client: &Client, change: ReservationCommand, format: Format) -> 
         }
         ReservationCommand::Release { of, onward } => (of, ReservationUpdate::Release { onward }),
     };
-    let request = Request::Rebook { id: RandomId::generate(), reservation: of.id, change };
+    let request =
+        Request::Rebook { id: RandomId::generate(), reservation: of.id, change, if_sequence };
     let one: ReservationView = client.request(request).await?;
     if !one.state.is_over() {
         note_displaced(&one);

@@ -367,7 +367,8 @@ mod tests {
 
     #[test]
     fn an_inclusive_end_takes_in_the_day_month_or_year_that_it_names() {
-        let now = "2027-03-01T12:00Z".parse::<Timestamp>().unwrap().to_zoned_datetime(TimeZone::UTC);
+        let now =
+            "2027-03-01T12:00Z".parse::<Timestamp>().unwrap().to_zoned_datetime(TimeZone::UTC);
         for text in ["2027-12-31", "31 December", "Dec 31", "2027-12", "december 2027", "2027"] {
             let end = "2028-01-01T00:00Z".parse().unwrap();
             assert_eq!(parse_inclusive_end(text, &now), Ok(end), "{text}");

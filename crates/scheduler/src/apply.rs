@@ -42,9 +42,16 @@ impl Scheduler {
             Event::Reserve { request, user, reservation_request, guest_uids, role } => {
                 reply = transition.on_reserve(request, user, *reservation_request, guest_uids, role)
             }
-            Event::UpdateReservation { request, by, reservation, change: update, role } => {
+            Event::UpdateReservation {
+                request,
+                by,
+                reservation,
+                change: update,
+                role,
+                if_sequence,
+            } => {
                 reply = transition
-                    .on_update_reservation(request, &by, reservation, update, role)
+                    .on_update_reservation(request, &by, reservation, update, role, if_sequence)
                     .map(|()| None)
             }
             Event::Tick => transition.on_tick(),

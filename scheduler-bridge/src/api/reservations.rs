@@ -8,7 +8,9 @@ use std::ops::Range;
 
 use anthill_collector::look_up_uid;
 use anthill_consensus::state::Command;
-use anthill_protocol::reservation::{ReservationRequest, ReservationUpdate, ReservationView};
+use anthill_protocol::reservation::{
+    Repeat, ReservationRequest, ReservationUpdate, ReservationView,
+};
 use anthill_protocol::rpc::request::{ApiError, forbidden};
 use anthill_protocol::{JobId, RandomId, User};
 use anthill_scheduler::{BookerRole, Event, Reservation, Scheduler};
@@ -115,17 +117,59 @@ impl Api {
         own.or_else(|| self.consensus.scheduler().latest_uid(&user.name))
     }
 
+    /// Adds to a conflict the starts that would be accepted instead.
+    fn with_free_starts(
+        &self,
+        mut refusal: ApiError,
+        search: impl FnOnce(&Scheduler, Timestamp) -> Vec<Timestamp>,
+    ) -> ApiError {
+        if let ApiError::Conflict(conflict) = &mut refusal {
+            conflict.free_from = search(&self.consensus.scheduler(), Timestamp::now());
+        }
+        refusal
+    }
+
     pub(crate) async fn reserve(
         &self,
         caller: &Caller,
         request: RandomId,
+        mut asked: Box<ReservationRequest>,
+        repeat: Option<Repeat>,
+        may_start_late: bool,
+    ) -> Result<Vec<ReservationView>, ApiError> {
+        asked.extent.settle_cpus();
+        if asked.extent.all_cpus {
+            self.auth
+                .require_upgraded_collectors("a reservation of all CPUs but not whole nodes")?;
+        }
+        let mut from_now = asked.clone();
+        if let Some((from, until)) = from_now.periods.first_mut().filter(|_| may_start_late) {
+            *from =
+                Some(Timestamp::now()).filter(|now| (*from..*until).contains(now)).unwrap_or(*from);
+        }
+        let role = self.booker_role(caller, asked.is_maintenance);
+        let expand = |first| match &repeat {
+            Some(repeat) => repeat.periods(first).ok(),
+            None => Some(vec![first]),
+        };
+        self.commit_reservation(caller, request, from_now, role).await.map_err(|refusal| {
+            self.with_free_starts(refusal, |scheduler, now| {
+                scheduler.free_starts(&caller.user, &asked, &expand, role, now)
+            })
+        })
+    }
+
+    async fn commit_reservation(
+        &self,
+        caller: &Caller,
+        request: RandomId,
         reservation_request: Box<ReservationRequest>,
+        role: Option<BookerRole>,
     ) -> Result<Vec<ReservationView>, ApiError> {
         if reservation_request.is_maintenance {
             self.auth.require_admin(caller)?;
         }
         let user = caller.user.clone();
-        let role = self.booker_role(caller, reservation_request.is_maintenance);
         self.check_current(|scheduler, now| {
             scheduler.check_reservation((request, &user), &reservation_request, role, now)
         })
@@ -160,6 +204,7 @@ impl Api {
         request: RandomId,
         id: JobId,
         mut change: ReservationUpdate,
+        if_sequence: Option<u32>,
     ) -> Result<Vec<ReservationView>, ApiError> {
         let (holder, is_retry) = {
             let scheduler = self.consensus.scheduler();
@@ -191,13 +236,20 @@ impl Api {
                 }
                 to.uid = self.best_known_uid(to).unwrap_or(User::UNKNOWN_UID);
             }
+            let with_free_starts = |refusal| {
+                self.with_free_starts(refusal, |scheduler, now| {
+                    scheduler.free_starts_for_change(id, &change, role, now)
+                })
+            };
             self.check_current(|scheduler, now| {
                 if scheduler.is_duplicate_request(request, &caller.user) {
                     return Ok(());
                 }
+                scheduler.ensure_unchanged(id, if_sequence)?;
                 scheduler.updated_reservations(id, &change, role, now).map(drop)
             })
-            .await?;
+            .await
+            .map_err(with_free_starts)?;
             let verb = match &change {
                 ReservationUpdate::Release { .. } => "released",
                 ReservationUpdate::HandOver { .. } => "handed over",
@@ -211,10 +263,15 @@ impl Api {
                 request,
                 by: caller.user.clone(),
                 reservation: id,
-                change,
+                change: change.clone(),
                 role,
+                // An older collector would ignore this, and so apply a change that the others refuse.
+                if_sequence: if_sequence.filter(|_| !is_being_upgraded(&self.mesh)),
             };
-            self.consensus.propose(Command::Queue(event), action).await?;
+            self.consensus
+                .propose(Command::Queue(event), action)
+                .await
+                .map_err(with_free_starts)?;
         }
         self.reservation_views(caller, id, false)
     }

@@ -135,11 +135,11 @@ impl Api {
             Request::Reservation(id) => {
                 Response::Reservations(self.reservation_views(caller, id, false)?)
             }
-            Request::Reserve { id, request: reservation_request } => {
-                Response::Reservations(self.reserve(caller, id, reservation_request).await?)
-            }
-            Request::Rebook { id, reservation, change } => Response::Reservations(
-                self.update_reservation(caller, id, reservation, change).await?,
+            Request::Reserve { id, request, repeat, may_start_late } => Response::Reservations(
+                self.reserve(caller, id, request, repeat, may_start_late).await?,
+            ),
+            Request::Rebook { id, reservation, change, if_sequence } => Response::Reservations(
+                self.update_reservation(caller, id, reservation, change, if_sequence).await?,
             ),
             Request::Frameworks => Response::Frameworks(self.framework_views(caller)),
             Request::MetricNames(node) => Response::Names(self.metric_names(node).await?),

@@ -144,7 +144,8 @@ impl FilterForm {
     }
 
     fn refuse_field(&mut self, name: &str, error: impl Display) {
-        let message = format!("{name:.40} cannot be \u{201c}{:.60}\u{201d}: {error}", self.typed(name));
+        let message =
+            format!("{name:.40} cannot be \u{201c}{:.60}\u{201d}: {error}", self.typed(name));
         self.errors.push((name.into(), format::sentence(&message)));
     }
 
@@ -222,7 +223,10 @@ fn with_period<'a>(
     let others = parameters::written(others);
     let others = form_urlencoded::parse(others.as_bytes())
         .filter(|(name, _)| !PERIOD_FIELDS.contains(&name.as_ref()));
-    form_urlencoded::Serializer::new(String::new()).extend_pairs(others).extend_pairs(period).finish()
+    form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(others)
+        .extend_pairs(period)
+        .finish()
 }
 
 #[cfg(test)]

@@ -32,9 +32,21 @@ pub struct ReservationResources {
     pub cpus: Option<u32>,
     pub memory_bytes: Option<u64>,
     pub gpus: Option<u32>,
+    /// Whether a reservation of memory or GPUs takes all of each node's CPUs when `cpus` is not
+    /// given. Otherwise it takes one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub all_cpus: bool,
 }
 
 impl ReservationResources {
+    /// Sets `all_cpus` exactly where it matters. Asking for no GPUs says nothing about the CPUs, so
+    /// it leaves them at their default, which is all.
+    pub fn settle_cpus(&mut self) {
+        let only_declines_gpus = (self.memory_bytes, self.gpus) == (None, Some(0));
+        self.all_cpus =
+            (self.all_cpus || only_declines_gpus) && self.cpus.is_none() && !self.is_whole_nodes();
+    }
+
     pub fn is_whole_nodes(&self) -> bool {
         (self.cpus, self.memory_bytes, self.gpus) == (None, None, None)
     }
@@ -63,7 +75,7 @@ pub enum Cadence {
     Fortnightly,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Repeat {
     pub every: Cadence,
@@ -354,7 +366,8 @@ pub struct Conflict {
     /// suspended.
     #[schemars(with = "Option<Rfc3339>")]
     pub until: Option<Timestamp>,
-    /// The nearest times at which the same reservation could start.
+    /// The nearest times at which the same request would be accepted. For a repeating reservation,
+    /// each is a start for its first occurrence at which the whole series is free.
     #[schemars(with = "Vec<Rfc3339>")]
     pub free_from: Vec<Timestamp>,
 }

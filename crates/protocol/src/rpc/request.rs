@@ -30,7 +30,9 @@ use crate::job::change::JobChange;
 use crate::job::launch::Layout;
 use crate::job::resources::Signal;
 use crate::job::steps::StepSignal;
-use crate::reservation::{Conflict, ReservationRequest, ReservationUpdate, ReservationView};
+use crate::reservation::{
+    Conflict, Repeat, ReservationRequest, ReservationUpdate, ReservationView,
+};
 
 /// A user's request. Every request is safe to retry.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -118,12 +120,21 @@ pub enum Request {
         id: RandomId,
         #[serde(rename = "wish")]
         request: Box<ReservationRequest>,
+        /// The rule that made the request's periods, by which other starts are suggested.
+        #[serde(default)]
+        repeat: Option<Repeat>,
+        /// Whether the reservation begins at once if its start has passed.
+        #[serde(default)]
+        may_start_late: bool,
     },
     /// Changes a reservation. Retries with the same `id` take effect once.
     Rebook {
         id: RandomId,
         reservation: JobId,
         change: ReservationUpdate,
+        /// The change is refused unless the reservation still has this `sequence`.
+        #[serde(default)]
+        if_sequence: Option<u32>,
     },
     /// A link that lets a calendar program read the reservations, and nothing else.
     Feed,

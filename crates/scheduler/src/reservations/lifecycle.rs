@@ -260,10 +260,12 @@ impl Transition<'_> {
         id: JobId,
         change: ReservationUpdate,
         role: Option<BookerRole>,
+        if_sequence: Option<u32>,
     ) -> Result<(), ApiError> {
         if self.state.requests.contains_key(&(by.uid, request)) {
             return Ok(());
         }
+        self.state.ensure_unchanged(id, if_sequence)?;
         let affected = self.state.updated_reservations(id, &change, role, self.stamp.at)?;
         if matches!(change, ReservationUpdate::Release { .. }) {
             // Release the last occurrence first, so that waiting jobs are not moved from each

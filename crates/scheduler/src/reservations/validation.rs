@@ -1,5 +1,4 @@
-//! Validates new and changed reservations, and chooses their nodes. A conflict error suggests start
-//! times that are free.
+//! Validates new and changed reservations, and chooses their nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,14 +17,12 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::reserved_load::LimitOwner;
 use crate::jobs::admission::JobSize;
-use crate::state::calendar::EXIT_MARGIN_MS;
+use crate::state::Scheduler;
 use crate::state::demand::{Amount, signed_bytes};
 use crate::state::event::{BookerRole, ensure};
-use crate::state::ledger::DAY_MS;
 use crate::state::node::Node;
 use crate::state::reservation::Reservation;
 use crate::state::rule_change::is_valid_user_name;
-use crate::state::{NEVER, Scheduler};
 
 const MAX_RESERVATIONS: usize = 20_000;
 /// The limit on node allocations, summed over all reservations.
@@ -35,11 +32,9 @@ const MAX_HORIZON: SignedDuration = SignedDuration::from_hours(10 * 366 * 24);
 /// A start up to this far in the past is treated as now, because clocks differ and requests take
 /// time to arrive.
 const START_TOLERANCE: SignedDuration = SignedDuration::from_mins(1);
-/// The number of calendar entries and jobs that the search for free start times may examine.
-const SEARCH_BUDGET: usize = 2_000_000;
 
 /// A start and an end, in Unix milliseconds.
-type Period = (i64, i64);
+pub(super) type Period = (i64, i64);
 
 fn timestamp_from_ms(ms: i64) -> Option<Timestamp> {
     Timestamp::from_millisecond(ms).ok()
@@ -63,7 +58,7 @@ fn amount_on(node: &Node, extent: &ReservationResources) -> Option<Amount> {
     if extent.is_whole_nodes() {
         return Some(offered);
     }
-    let cpus = i64::from(extent.cpus.unwrap_or(1));
+    let cpus = extent.cpus.map_or(if extent.all_cpus { offered.cpus } else { 1 }, i64::from);
     let in_proportion = offered.memory_bytes / offered.cpus.max(1) * cpus.min(offered.cpus);
     let memory_bytes = extent.memory_bytes.map_or(in_proportion, signed_bytes);
     let amount = Amount { cpus, memory_bytes, gpus: extent.gpus.unwrap_or(0).into() };
@@ -71,20 +66,20 @@ fn amount_on(node: &Node, extent: &ReservationResources) -> Option<Amount> {
 }
 
 /// A search for `count` nodes with enough free capacity for a reservation.
-struct NodeSearch<'a> {
+pub(super) struct NodeSearch<'a> {
     scheduler: &'a Scheduler,
     /// The eligible nodes, in order of preference.
-    candidates: Vec<(&'a Name, &'a Node, Amount)>,
-    count: usize,
+    pub(super) candidates: Vec<(&'a Name, &'a Node, Amount)>,
+    pub(super) count: usize,
     /// The reservation being changed, whose own calendar entries are ignored.
     except: Option<JobId>,
-    now_ms: i64,
+    pub(super) now_ms: i64,
 }
 
 impl NodeSearch<'_> {
     /// Returns the first period in which the node lacks capacity, and the reservation or job that
     /// is in the way.
-    fn first_conflict(
+    pub(super) fn first_conflict(
         &self,
         node: &Node,
         amount: Amount,
@@ -118,42 +113,9 @@ impl NodeSearch<'_> {
         (chosen.len() == self.count).then_some(chosen)
     }
 
-    /// Suggests free start times: one before the requested period and up to two after it. Only
-    /// times adjacent to another reservation or to a job's end are tried, since the nearest free
-    /// slot is always one of those.
-    fn free_starts(&self, (from_ms, until_ms): Period) -> Vec<Timestamp> {
-        let length_ms = until_ms - from_ms;
-        let mut starts = BTreeSet::new();
-        let mut cost_per_try = 1;
-        for (_, node, _) in &self.candidates {
-            let bookings = node.bookings.values();
-            starts.extend(bookings.flat_map(|one| [one.from_ms - length_ms, one.until_ms]));
-            let ends = node.holdings.values().filter(|one| one.until_ms != NEVER);
-            starts.extend(
-                ends.map(|one| one.until_ms.saturating_add(EXIT_MARGIN_MS + 999) / 1000 * 1000),
-            );
-            cost_per_try += 1 + node.bookings.len() + node.holdings.len();
-        }
-        let is_free = |start: &&i64| {
-            self.find_free_nodes(&[(**start, start.saturating_add(length_ms))]).is_some()
-        };
-        let tries = (SEARCH_BUDGET / cost_per_try).max(2);
-        let before =
-            starts.range(self.now_ms.min(from_ms)..from_ms).rev().take(tries).find(is_free);
-        let mut after = starts.range(from_ms + 1..).take(tries).filter(is_free);
-        let first = after.next();
-        let second =
-            after.next().filter(|&&start| first.is_some_and(|first| start - first <= DAY_MS));
-        [before, first, second]
-            .into_iter()
-            .flatten()
-            .filter_map(|&start| timestamp_from_ms(start))
-            .collect()
-    }
-
     /// Narrows the candidates to nodes whose partition limits allow this reservation, if there are
     /// enough of those.
-    fn prefer_within_limits(&mut self, one: &Reservation, periods: &[Period]) {
+    pub(super) fn prefer_within_limits(&mut self, one: &Reservation, periods: &[Period]) {
         let longest_ms = periods.iter().map(|(from_ms, until_ms)| until_ms - from_ms).max();
         let seconds = longest_ms.unwrap_or(0) as u64 / 1000;
         let mut allowed = self.candidates.clone();
@@ -213,10 +175,8 @@ impl NodeSearch<'_> {
             until: other
                 .map(|one| one.until)
                 .or_else(|| timestamp_from_ms(node.holdings.get(&with)?.until_ms)),
-            free_from: match self.except.and_then(|id| self.scheduler.reservations.get(&id)) {
-                Some(own) if own.is_active() => Vec::new(),
-                _ => self.free_starts(period),
-            },
+            // The search for these is slow, so it is left to whoever answers the request.
+            free_from: Vec::new(),
         })))
     }
 }
@@ -272,22 +232,25 @@ impl Scheduler {
         }
     }
 
-    /// Validates a request and builds its reservations, one for each occurrence.
-    pub(crate) fn build_reservations(
+    /// Refuses a change that was made to an outdated copy of a reservation, since it could undo a
+    /// change that its author has not seen.
+    pub fn ensure_unchanged(&self, id: JobId, if_sequence: Option<u32>) -> Result<(), ApiError> {
+        let sequence = self.reservations.get(&id).ok_or(ApiError::NoSuchJob(id))?.sequence;
+        ensure(if_sequence.is_none_or(|seen| seen == sequence), || {
+            format!("{id} has been changed since you looked at it, so check it and try again")
+        })
+    }
+
+    /// Builds a request's first reservation, which has no period and no nodes yet.
+    pub(super) fn draft_reservation(
         &self,
         user: &User,
         reservation_request: ReservationRequest,
         role: Option<BookerRole>,
         now: Timestamp,
-    ) -> Result<Vec<Reservation>, ApiError> {
-        self.ensure_builtin()?;
-        check_reservation_request(&reservation_request)?;
+    ) -> Result<Reservation, ApiError> {
         let ReservationRequest { name, periods, mut extent, users, group, is_maintenance } =
             reservation_request;
-        let periods: Vec<Period> = periods
-            .iter()
-            .map(|&(from, until)| normalize_period(from, until, now))
-            .collect::<Result<_, _>>()?;
         if let Some(group) = &group {
             ensure(
                 self.rules.accounts.get(group).is_some_and(|one| !one.users.is_empty()),
@@ -303,7 +266,7 @@ impl Scheduler {
             account = account.or_else(|_| Ok(DEFAULT.into()));
         }
         let default_name = if is_maintenance { "maintenance" } else { "reservation" };
-        let mut first = Reservation {
+        Ok(Reservation {
             id: JobId::reservation(self.last_reservation + 1),
             series: (periods.len() > 1).then_some(JobId::reservation(self.last_reservation + 1)),
             name: if name.trim().is_empty() { default_name.into() } else { name },
@@ -328,7 +291,25 @@ impl Scheduler {
             booked_by: None,
             booker_uid: None,
             displaced: Vec::new(),
-        };
+        })
+    }
+
+    /// Validates a request and builds its reservations, one for each occurrence.
+    pub(crate) fn build_reservations(
+        &self,
+        user: &User,
+        reservation_request: ReservationRequest,
+        role: Option<BookerRole>,
+        now: Timestamp,
+    ) -> Result<Vec<Reservation>, ApiError> {
+        self.ensure_builtin()?;
+        check_reservation_request(&reservation_request)?;
+        let periods: Vec<Period> = reservation_request
+            .periods
+            .iter()
+            .map(|&(from, until)| normalize_period(from, until, now))
+            .collect::<Result<_, _>>()?;
+        let mut first = self.draft_reservation(user, reservation_request, role, now)?;
         let search = self.node_search(&first, now)?;
         // When an admin books maintenance, only other maintenance counts toward the calendar's size
         // limits. Otherwise users could block it by filling the calendar.
@@ -413,22 +394,10 @@ impl Scheduler {
         role: Option<BookerRole>,
         now: Timestamp,
     ) -> Result<Reservation, ApiError> {
-        let shifted = |at: Timestamp, by| at.checked_add(by).unwrap_or(Timestamp::MAX);
-        let (from, until, on) = match change {
-            ReservationUpdate::Stretch(seconds) => {
-                (old.from, shifted(old.until, SignedDuration::from_secs(seconds)), BTreeSet::new())
-            }
-            ReservationUpdate::Move { from, until, on } => {
-                let from = from.unwrap_or(old.from);
-                (from, until.unwrap_or(shifted(from, old.until.duration_since(old.from))), on)
-            }
-            ReservationUpdate::Release { .. } | ReservationUpdate::HandOver { .. } => {
-                return Ok(old.clone());
-            }
-        };
+        let Some((from, until, on)) = old.slot_after(&change) else { return Ok(old.clone()) };
         let mut new = old.clone();
-        let keeps_nodes = on.is_empty() || on.iter().eq(old.allocations.keys());
-        let has_begun = old.is_active() || old.from <= now;
+        let keeps_nodes = old.keeps_nodes(&on);
+        let has_begun = old.has_begun(now);
         ensure(!has_begun || from == old.from && keeps_nodes, || {
             format!("{} has begun, so only its end time can be changed", old.id)
         })?;
@@ -443,14 +412,7 @@ impl Scheduler {
             return Err(ApiError::Forbidden("only an admin may move or extend maintenance".into()));
         }
         new.booked_by = None;
-        if !keeps_nodes {
-            new.extent = ReservationResources {
-                nodes: None,
-                on,
-                ..ReservationResources::clone(&old.extent)
-            }
-            .into();
-        }
+        new.ask_for_nodes(&on);
         new.allocations = if has_begun {
             let own = old.allocations.iter().filter_map(|(name, &amount)| {
                 self.nodes.get_key_value(name).map(|(name, node)| (name, node, amount))
@@ -474,7 +436,11 @@ impl Scheduler {
     /// Prepares the search for a reservation's nodes. It prefers the reservation's current nodes,
     /// then nodes that are in service, then nodes whose GPUs would not be left unusable, then the
     /// smallest.
-    fn node_search(&self, one: &Reservation, now: Timestamp) -> Result<NodeSearch<'_>, ApiError> {
+    pub(super) fn node_search(
+        &self,
+        one: &Reservation,
+        now: Timestamp,
+    ) -> Result<NodeSearch<'_>, ApiError> {
         let ReservationResources { nodes, on, features, .. } = &*one.extent;
         if let Some(unknown) = on.iter().find(|name| !self.nodes.contains_key(name)) {
             return Err(ApiError::NoSuchNode(unknown.clone()));

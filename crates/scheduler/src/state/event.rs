@@ -71,6 +71,9 @@ pub enum Event {
         change: ReservationUpdate,
         #[serde(default)]
         role: Option<BookerRole>,
+        /// The change is refused unless the reservation still has this `sequence`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        if_sequence: Option<u32>,
     },
     /// A reservation is due to begin or end, or jobs are due to be preempted for one or
     /// stopped for their budget, or a dependency's delay is over.

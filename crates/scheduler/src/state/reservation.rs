@@ -7,8 +7,8 @@ use anthill_protocol::job::resources::Resources;
 use anthill_protocol::job::{JobRecord, JobState, NodeShare};
 use anthill_protocol::reservation::active::ActiveReservation;
 use anthill_protocol::reservation::{
-    Displaced, NodeAllocation, ReservationResources, ReservationState, ReservationView,
-    ViolationRecord,
+    Displaced, NodeAllocation, ReservationResources, ReservationState, ReservationUpdate,
+    ReservationView, ViolationRecord,
 };
 use anthill_protocol::{JobId, Name, User};
 use jiff::{SignedDuration, Timestamp};
@@ -79,6 +79,43 @@ fn node_allocation((node, amount): (&Name, &Amount)) -> NodeAllocation {
 impl Reservation {
     pub(crate) fn is_active(&self) -> bool {
         self.state == ReservationState::Active
+    }
+
+    pub(crate) fn has_begun(&self, now: Timestamp) -> bool {
+        self.is_active() || self.from <= now
+    }
+
+    /// Returns the start, end and nodes that a change asks for, if it is about those.
+    pub(crate) fn slot_after(
+        &self,
+        change: &ReservationUpdate,
+    ) -> Option<(Timestamp, Timestamp, BTreeSet<Name>)> {
+        let shifted = |at: Timestamp, by| at.checked_add(by).unwrap_or(Timestamp::MAX);
+        match change {
+            ReservationUpdate::Stretch(seconds) => {
+                let until = shifted(self.until, SignedDuration::from_secs(*seconds));
+                Some((self.from, until, BTreeSet::new()))
+            }
+            ReservationUpdate::Move { from, until, on } => {
+                let from = from.unwrap_or(self.from);
+                let until = until.unwrap_or(shifted(from, self.until.duration_since(self.from)));
+                Some((from, until, on.clone()))
+            }
+            ReservationUpdate::Release { .. } | ReservationUpdate::HandOver { .. } => None,
+        }
+    }
+
+    pub(crate) fn keeps_nodes(&self, on: &BTreeSet<Name>) -> bool {
+        on.is_empty() || on.iter().eq(self.allocations.keys())
+    }
+
+    /// Makes the reservation ask for exactly these nodes, unless they are the ones that it has.
+    pub(crate) fn ask_for_nodes(&mut self, on: &BTreeSet<Name>) {
+        if !self.keeps_nodes(on) {
+            let extent = Arc::make_mut(&mut self.extent);
+            extent.nodes = None;
+            extent.on = on.clone();
+        }
     }
 
     pub(crate) fn cpus(&self) -> i64 {

@@ -7,6 +7,7 @@ mod choices;
 mod dependencies;
 mod dry_run;
 mod forecast;
+mod free_starts;
 mod offers;
 mod placement;
 mod policy;
@@ -201,6 +202,7 @@ impl TestCluster {
             reservation,
             change,
             role,
+            if_sequence: None,
         });
         reply.map(drop).map_err(|refusal| refusal.to_string())
     }

@@ -14,7 +14,13 @@ impl TestCluster {
             Some(BookerRole::User),
             self.now(),
         ) {
-            Err(ApiError::Conflict(conflict)) => *conflict,
+            Err(ApiError::Conflict(conflict)) => {
+                let once = |only| Some(vec![only]);
+                let role = Some(BookerRole::User);
+                let free_from =
+                    self.scheduler.free_starts(&user("u2"), &request, &once, role, self.now());
+                Conflict { free_from, ..*conflict }
+            }
             other => panic!("{other:?}"),
         }
     }
@@ -72,7 +78,7 @@ fn a_booking_that_a_running_job_could_overrun_is_refused() {
     cluster.schedule();
     let conflict = cluster.conflict(reservation_request(2, 4, None));
     assert_eq!((conflict.with, conflict.until), (limited, Some(hour(3))));
-    assert_eq!(conflict.free_from[0].as_second() as u64, 3 * HOUR + 6);
+    assert_eq!(conflict.free_from[0].as_second() as u64, 3 * HOUR + 60);
     let unlimited = cluster.submit(cpus(1));
     cluster.schedule();
     let refusal = cluster.try_reserve("u2", reservation_request(100, 101, None)).unwrap_err();
@@ -292,4 +298,42 @@ fn excluding_a_node_leaves_waiting_tasks_in_the_occurrence_that_they_moved_to() 
     assert_eq!(tasks[0].reservation, next);
     assert!(tasks[0].not_on.contains(&name("b")));
     assert!(Arc::ptr_eq(&tasks[0], &tasks[1]));
+}
+
+#[test]
+fn a_reservation_of_memory_or_gpus_takes_one_cpu_unless_it_asks_for_all() {
+    for (memory_bytes, gpus, all_cpus, cpus) in [
+        (Some(GIB), None, false, 1),
+        (Some(GIB), None, true, 4),
+        (None, Some(1), true, 4),
+        (None, Some(0), false, 4),
+    ] {
+        let mut cluster = TestCluster::with_nodes(&["a"]);
+        let mut request = reservation_request(1, 2, None);
+        request.extent = ReservationResources { memory_bytes, gpus, all_cpus, ..request.extent };
+        request.extent.settle_cpus();
+        let id = cluster.try_reserve("u1", request).unwrap();
+        assert_eq!(cluster.scheduler.reservations()[&id].cpus(), cpus);
+    }
+}
+
+#[test]
+fn a_change_to_an_outdated_copy_of_a_reservation_is_refused() {
+    let mut cluster = TestCluster::with_nodes(&["a"]);
+    let reservation = cluster.try_reserve("u1", reservation_request(1, 2, None)).unwrap();
+    let mut stretch = |request, seen| {
+        let event = Event::UpdateReservation {
+            request: RandomId(request),
+            by: user("u1"),
+            reservation,
+            change: ReservationUpdate::Stretch(HOUR as i64),
+            role: Some(BookerRole::User),
+            if_sequence: Some(seen),
+        };
+        cluster.apply(event).is_ok()
+    };
+    // The second request is a retry of the first.
+    let outcomes = [stretch(100, 0), stretch(100, 0), stretch(101, 0), stretch(102, 1)];
+    assert_eq!(outcomes, [true, true, false, true]);
+    assert_eq!(cluster.scheduler.reservations()[&reservation].until, hour(4));
 }
