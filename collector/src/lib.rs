@@ -12,7 +12,7 @@
 //! - `ingest`: [`Ingestor`] receives agents' frames, forwards them to peers and acknowledges them.
 //! - `query`: [`QueryEngine`] gathers samples from all collectors and turns them into series.
 //! - `remote_write`: [`RemoteWriter`] sends samples to Prometheus-compatible receivers.
-//! - `profile`: [`Profiles`] makes job summaries, analyses and findings, and merges call stacks.
+//! - `profile`: [`Profiles`] makes job summaries, analyses, findings and assessments, and merges call stacks.
 //! - `usage`: [`UsageReporter`] computes usage statistics.
 //! - `maintenance`: the periodic tasks, such as sealing, rollups, retention, the expiry of call
 //!   stacks, and scrubbing.
@@ -48,5 +48,6 @@ pub use records::stack_profiles::FinalStacks;
 pub use remote_write::RemoteWriter;
 pub use replication::Replicas;
 pub use replication::backup_stream::BackupPiece;
+pub use storage::assessment::{AssessedFinding, Assessment, CodeUse};
 pub use storage::store::Store;
 pub use usage::{LiveUsage, UsageReporter};

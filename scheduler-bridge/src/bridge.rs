@@ -27,6 +27,7 @@ use crate::agents::health::HealthReporter;
 use crate::agents::liveness::Liveness;
 use crate::alerting::alerts::Alerting;
 use crate::alerting::reaction_runner::{ReactionRunner, RunnerState};
+use crate::alerting::weekly_digest::WeeklyDigests;
 use crate::api::Api;
 use crate::api::credentials::BrowserSession;
 use crate::auth::Authenticator;
@@ -36,6 +37,8 @@ use crate::cluster::backup::BackupWriter;
 use crate::cluster::data_dir;
 use crate::cluster::enrolment::Enrolment;
 use crate::cluster::membership::MembershipWatcher;
+use crate::control::assessments::Assessor;
+use crate::control::live_usage::LiveUsageSource;
 use crate::control::placement::Planner;
 use crate::control::publish::Publisher;
 use crate::control::settlements::Settler;
@@ -91,6 +94,8 @@ pub struct Bridge {
     pub(crate) publisher: Arc<Publisher>,
     settler: Arc<Settler>,
     summariser: Arc<Summariser>,
+    assessor: Arc<Assessor>,
+    digests: Arc<WeeklyDigests>,
     pub(crate) slurm_sync: Arc<SlurmSync>,
     reaction_runner: Arc<ReactionRunner>,
     /// Each background task holds a receiver, so this closes once they have all ended.
@@ -231,6 +236,28 @@ impl Bridge {
             consensus: consensus.clone(),
             profiles: history.profiles.clone(),
         });
+        let assessor = Arc::new(Assessor {
+            history: history.records.clone(),
+            profiles: history.profiles.clone(),
+            views: views.clone(),
+        });
+        let live_usage = Arc::new(LiveUsageSource {
+            consensus: consensus.clone(),
+            publisher: publisher.clone(),
+            agent_queries: agent_queries.clone(),
+        });
+        let digests = Arc::new(WeeklyDigests {
+            cluster: endpoint.identity().cluster.clone(),
+            mesh: mesh.clone(),
+            consensus: consensus.clone(),
+            history: history.records.clone(),
+            usage_reporter: history.usage.clone(),
+            live_usage: live_usage.clone(),
+            views: views.clone(),
+            plugins: plugins.clone(),
+            urls: urls.clone(),
+            cached_live_usage: Default::default(),
+        });
         let slurm_sync = Arc::new(SlurmSync {
             mesh: mesh.clone(),
             consensus: consensus.clone(),
@@ -259,6 +286,7 @@ impl Bridge {
             urls: urls.clone(),
             liveness: liveness.clone(),
             alerting: alerting.clone(),
+            digests: digests.clone(),
             started,
             state: Arc::new(RunnerState::new().into()),
             layouts: Default::default(),
@@ -312,6 +340,8 @@ impl Bridge {
             views: views.clone(),
             publisher: publisher.clone(),
             alerting: alerting.clone(),
+            live_usage,
+            digests: digests.clone(),
             credential_checks: Default::default(),
             is_local_cluster,
             started,
@@ -348,6 +378,8 @@ impl Bridge {
             publisher,
             settler,
             summariser,
+            assessor,
+            digests,
             slurm_sync,
             reaction_runner,
             running_tasks: watch::Sender::default(),
@@ -371,6 +403,8 @@ impl Bridge {
         tasks.spawn(&self.publisher, |it| async move { it.archive_jobs().await });
         tasks.spawn(&self.settler, |it| async move { it.settle_lost_attempts().await });
         tasks.spawn(&self.summariser, |it| async move { it.prepare_profiles().await });
+        tasks.spawn(&self.assessor, |it| async move { it.assess_finished_jobs().await });
+        tasks.spawn(&self.digests, |it| async move { it.send_digests().await });
         tasks.spawn(&self.reaction_runner, reactions::run_reactions);
         // Consensus stays in the caller's task, which in the daemon has a thread to itself. The
         // leader's lease is therefore renewed without queueing behind every connection's task.

@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anthill_client::deployment::machine::config::parse_url;
-use anthill_protocol::config::settings::SchedulerMode;
+use anthill_protocol::config::settings::{DigestAudience, SchedulerMode};
 use anthill_protocol::ids::hosts;
 use anthill_protocol::units::parse_duration;
 use anthill_protocol::{Address, Name, Role};
 use clap::{Args, Subcommand};
+
+use super::history::parse_variant;
 
 /// Commands that act on this machine's own files, instead of sending a request to the cluster.
 #[derive(Subcommand)]
@@ -182,6 +184,12 @@ pub(crate) enum SettingCommand {
     Scheduler {
         #[arg(value_name = "builtin|slurm|off", value_parser = parse_scheduling)]
         scheduler: SchedulerMode,
+    },
+    /// Who is e-mailed a weekly digest of usage and findings: nobody, the accounts' managers, or
+    /// those and every user
+    WeeklyDigest {
+        #[arg(value_name = "off|managers|all", value_parser = parse_variant::<DigestAudience>)]
+        audience: DigestAudience,
     },
     /// How many nodes and jobs reactions may take out of service in a period; omitted options keep
     /// their values

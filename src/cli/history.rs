@@ -25,7 +25,7 @@ pub(crate) enum HistoryCommand {
 }
 
 /// Parses an enum variant by its JSON name, ignoring case and accepting `-` for `_`.
-fn parse_variant<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
+pub(super) fn parse_variant<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
     T::deserialize(text.trim().to_ascii_lowercase().replace('-', "_").into_deserializer())
 }
 

@@ -63,6 +63,7 @@ pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) 
                 SettingCommand::History(switch) => Setting::History(switch.is_on),
                 SettingCommand::OpenJobs(switch) => Setting::OpenJobs(switch.is_on),
                 SettingCommand::Scheduler { scheduler } => Setting::Scheduler(scheduler),
+                SettingCommand::WeeklyDigest { audience } => Setting::WeeklyDigest(audience),
                 SettingCommand::Retention(d) => Setting::Retention(d.seconds),
                 SettingCommand::RollupRetention(d) => Setting::RollupRetention(d.seconds),
                 SettingCommand::ReactionCap { nodes, jobs, per } => {
@@ -229,6 +230,7 @@ async fn settings(client: &Client, format: Format) -> Result<()> {
         ("history", if policy.history { "on" } else { "off" }.into()),
         ("open-jobs", if policy.open_jobs { "on" } else { "off" }.into()),
         ("reaction-cap", policy.reaction_cap.to_string()),
+        ("weekly-digest", policy.weekly_digest.to_string()),
     ];
     output::record(format, &policy, "SETTING VALUE", rows)
 }

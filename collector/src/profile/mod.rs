@@ -1,6 +1,7 @@
 //! Builds a job's analysis and the data for its page, from its summary and its attempt profiles.
 
 pub(crate) mod analysis;
+mod assess;
 pub(crate) mod downsampler;
 mod earlier_runs;
 pub(crate) mod imported;

@@ -146,6 +146,13 @@ impl QueryEngine {
         let invalid = |why: String| Err(ApiError::Invalid(why));
         let reaction = Reaction::check(&name, &source)
             .map_err(|error| ApiError::Invalid(error.to_string()))?;
+        if reaction.is_about_finished_jobs() {
+            return invalid(
+                "a reaction about finished jobs reads no samples, so it cannot be replayed; try it \
+                 with `anthill plugin test`, or add it with --dry-run"
+                    .into(),
+            );
+        }
         let nodes: Vec<Name> = nodes.into_iter().collect();
         let now = Timestamp::now();
         let longest = MAX_NODE_SECONDS / nodes.len().max(1) as i64;

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use anthill_protocol::alert::{ActionOutcome, Alert, AlertAction, AlertFilter, JOB_ENDED};
+use anthill_protocol::alert::{
+    ActionOutcome, Alert, AlertAction, AlertFilter, JOB_ENDED, WEEKLY_DIGEST,
+};
 use anthill_protocol::api::listing::AlertCursor;
 use anthill_protocol::job::attempt_profile::{TimelineEvent, TimelineEventKind};
 use anthill_protocol::{JobId, RandomId};
@@ -54,10 +56,10 @@ impl Records {
                     Some(job) => Box::new(store.catalog.alerts_of(job.submission(), before)),
                     None => Box::new(store.catalog.alerts_before(before)),
                 };
-                // End-of-job e-mails would bury the other alerts, so they are listed only if asked
+                // End-of-job e-mails and digests would bury the other alerts, so they are listed only if asked
                 // for or if they failed.
                 let is_routine = |alert: &Alert| {
-                    alert.plugin == JOB_ENDED
+                    [JOB_ENDED, WEEKLY_DIGEST].contains(&&*alert.plugin)
                         && filter.plugin.is_none()
                         && filter.job.is_none()
                         && alert.actions.iter().all(|record| record.detail.is_none())

@@ -1,8 +1,9 @@
 //! Stores and reads what the journal holds, on this collector and on its peers: job records, the
-//! admins' log, `job_blobs`, `stack_profiles` and `alerts`.
+//! admins' log, `job_blobs`, `stack_profiles`, `assessments` and `alerts`.
 
 mod alerts;
 mod array_tasks;
+mod assessments;
 pub(crate) mod job_blobs;
 pub(crate) mod owners;
 pub(crate) mod stack_profiles;

@@ -43,6 +43,18 @@ impl Store {
 }
 
 impl Records {
+    /// The user who has this name now: the one that this machine knows, or else the last one who
+    /// ran a job under it.
+    pub async fn current_user(&self, name: &str) -> Result<Option<User>, ApiError> {
+        let wanted = name.to_owned();
+        let last_uid = move |store: &Store| -> Result<_> {
+            let index = store.journal.job_index.read()?;
+            Ok(index.names.find(&wanted).and_then(|user| index.last_uid(user)))
+        };
+        let uid = look_up_uid(name).await?.or(self.store.blocking(last_uid).await?);
+        Ok(uid.map(|uid| User { name: name.into(), uid }))
+    }
+
     /// The uid to record on a job that is imported under this user name. An archive describes the
     /// past, so the first uid that ran a job under the name takes precedence over the name's
     /// current holder.

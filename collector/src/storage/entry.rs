@@ -9,6 +9,8 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::assessment::Assessment;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum JournalEntry {
     Job(Box<JobRecord>),
@@ -16,6 +18,7 @@ pub(crate) enum JournalEntry {
     Blob(JobBlob),
     Action(AdminAction),
     Alert(Box<Alert>),
+    Assessment(Box<Assessment>),
 }
 
 impl JournalEntry {
@@ -24,6 +27,9 @@ impl JournalEntry {
             Self::Job(record) => (record.revision, measured_rank(record)),
             Self::Blob(blob) => (Revision::default(), blob.rank),
             Self::Alert(alert) => (Revision::default(), alert.rank()),
+            Self::Assessment(assessment) => {
+                (Revision::default(), assessment.started_at.as_millisecond().max(0) as u64)
+            }
             Self::Action(_) => Default::default(),
         }
     }

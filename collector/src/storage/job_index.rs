@@ -11,6 +11,8 @@ use anthill_protocol::{JobId, Revision, User};
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
+use super::assessment::Assessment;
+use super::assessment_index::{FindingFilter, IndexedAssessment};
 use super::catalog::Catalog;
 use super::curves::UsageCurves;
 use crate::error::Result;
@@ -26,7 +28,7 @@ pub(crate) struct Interner {
 }
 
 impl Interner {
-    fn intern(&mut self, text: &str) -> Symbol {
+    pub(super) fn intern(&mut self, text: &str) -> Symbol {
         self.find(text).unwrap_or_else(|| {
             let text = Arc::<str>::from(text);
             let symbol = self.texts.len() as Symbol;
@@ -37,6 +39,10 @@ impl Interner {
 
     pub(crate) fn find(&self, text: &str) -> Option<Symbol> {
         self.symbols.get(text).copied()
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.texts.len()
     }
 
     pub(crate) fn text(&self, symbol: Symbol) -> &str {
@@ -85,9 +91,16 @@ pub(crate) struct IndexedJob {
     /// The usage curve of a finished job's last attempt, once it has been looked up. `None` means
     /// even use.
     pub(crate) usage_curves: OnceLock<Option<Box<UsageCurves>>>,
+    /// The assessment of a finished job's last attempt, once it has one.
+    pub(crate) assessment: Option<Box<IndexedAssessment>>,
 }
 
 impl IndexedJob {
+    fn is_described_by(&self, assessment: &IndexedAssessment) -> bool {
+        self.state.is_finished()
+            && self.parts.last().is_some_and(|last| last.start_ms == assessment.start_ms)
+    }
+
     /// Whether neither job has run and all their other indexed fields are equal, so that they can
     /// share an entry.
     fn is_interchangeable_with(&self, other: &Self) -> bool {
@@ -108,6 +121,7 @@ impl IndexedJob {
             suspended_at_ms,
             parts,
             usage_curves: _,
+            assessment: _,
         } = self;
         parts.is_empty()
             && other.parts.is_empty()
@@ -135,6 +149,10 @@ pub(crate) struct IndexedJobs {
     /// them all before they ran.
     pub(crate) jobs: BTreeMap<JobId, Arc<IndexedJob>>,
     pub(crate) names: Interner,
+    /// The names of functions and libraries, which only admins' reports read.
+    pub(crate) code_names: Interner,
+    /// The assessments that have arrived before the records that they describe.
+    early_assessments: HashMap<JobId, Box<IndexedAssessment>>,
     /// For each user name, the earliest and the latest job that has a uid.
     uid_history: HashMap<Symbol, [UidUse; 2]>,
 }
@@ -172,7 +190,7 @@ impl IndexedJobs {
                 },
             ));
         }
-        let entry = IndexedJob {
+        let mut entry = IndexedJob {
             revision: job.revision,
             name: names.intern(&job.name),
             user: names.intern(&job.user.name),
@@ -188,7 +206,16 @@ impl IndexedJobs {
             suspended_at_ms: job.suspended_at().map_or(OPEN, Timestamp::as_millisecond),
             parts: parts.into(),
             usage_curves: OnceLock::new(),
+            assessment: None,
         };
+        let known = self.early_assessments.remove(&job.id);
+        if let Some(assessment) = known.or_else(|| self.jobs.get(&job.id)?.assessment.clone()) {
+            if entry.is_described_by(&assessment) {
+                entry.assessment = Some(assessment);
+            } else {
+                self.early_assessments.insert(job.id, assessment);
+            }
+        }
         if entry.uid < User::NO_ACCOUNT_UID {
             let seen = UidUse { submitted_ms: entry.submitted_ms, job: job.id, uid: entry.uid };
             let [first, last] = self.uid_history.entry(entry.user).or_insert([seen; 2]);
@@ -200,9 +227,26 @@ impl IndexedJobs {
         self.jobs.insert(job.id, shared.unwrap_or_else(|| entry.into()));
     }
 
+    fn assess(&mut self, stored: &Assessment) {
+        let assessment = IndexedAssessment::new(stored, &mut self.names, &mut self.code_names);
+        // Only jobs that never ran share an entry, and those have no assessment.
+        match self.jobs.get_mut(&stored.job).and_then(Arc::get_mut) {
+            Some(entry) if entry.is_described_by(&assessment) => {
+                entry.assessment = Some(assessment.into());
+                self.early_assessments.remove(&stored.job);
+            }
+            _ => drop(self.early_assessments.insert(stored.job, assessment.into())),
+        }
+    }
+
     /// The first uid that ran a job under this name.
     pub(crate) fn first_uid(&self, user: Symbol) -> Option<u32> {
         self.uid_history.get(&user).map(|[first, _]| first.uid)
+    }
+
+    /// The last uid that ran a job under this name.
+    pub(crate) fn last_uid(&self, user: Symbol) -> Option<u32> {
+        self.uid_history.get(&user).map(|[_, last]| last.uid)
     }
 
     /// The uid of the job's owner, if that user name has since been given to another uid.
@@ -221,18 +265,20 @@ impl IndexedJobs {
 
     pub(crate) fn search(&self, filter: &JobFilter, known: &BTreeSet<JobId>) -> Vec<JobId> {
         let text = |symbol| self.names.text(symbol);
+        let finding = FindingFilter::new(filter.finding.as_deref(), &self.names);
         let is_selected = |entry: &IndexedJob| {
-            filter.matches(FilterFields {
-                user: text(entry.user),
-                uid: self.owner_uid(entry),
-                account: text(entry.account),
-                partition: text(entry.partition),
-                name: text(entry.name),
-                state: entry.state,
-                nodes: entry.parts.iter().map(|part| text(part.node)),
-                submitted_ms: entry.submitted_ms,
-                ended_ms: Some(entry.ended_ms),
-            })
+            finding.matches(entry.assessment.as_deref())
+                && filter.matches(FilterFields {
+                    user: text(entry.user),
+                    uid: self.owner_uid(entry),
+                    account: text(entry.account),
+                    partition: text(entry.partition),
+                    name: text(entry.name),
+                    state: entry.state,
+                    nodes: entry.parts.iter().map(|part| text(part.node)),
+                    submitted_ms: entry.submitted_ms,
+                    ended_ms: Some(entry.ended_ms),
+                })
         };
         let found = self
             .jobs
@@ -258,6 +304,10 @@ impl JobIndex {
         self.table.write().insert(job);
     }
 
+    pub(crate) fn assess(&self, assessment: &Assessment) {
+        self.table.write().assess(assessment);
+    }
+
     /// Locks the index for reading. The first call loads it, while new records can still be
     /// inserted.
     pub(crate) fn read(&self) -> Result<RwLockReadGuard<'_, IndexedJobs>> {
@@ -265,6 +315,9 @@ impl JobIndex {
         if !*is_loaded {
             for job in self.catalog.all_jobs() {
                 self.insert(&job?);
+            }
+            for assessment in self.catalog.all_assessments() {
+                self.assess(&assessment?);
             }
             *is_loaded = true;
         }

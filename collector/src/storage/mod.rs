@@ -2,12 +2,15 @@
 //!
 //! - `samples` keeps recent chunks in `heads` and a `log`, and seals them into the `segment` files
 //!   of a `segment_set`. A query reads them with a `read_request`.
-//! - `journal` keeps each job record, job blob, alert and admin action as an `entry` in a log.
-//! - `catalog` indexes both on disk, and `job_index` lists every job in memory, with its `curves`.
+//! - `journal` keeps each job record, job blob, `assessment`, alert and admin action as an `entry` in a log.
+//! - `catalog` indexes both on disk, and `job_index` lists every job in memory, with its `curves`
+//!   and its entry of the `assessment_index`.
 //! - `checkpoints` and `cache_files` keep the files of running jobs, which are often replaced.
 //! - `latest`, `remote_write_queue` and `unmeasured` are in memory only.
 //! - `disk_guard` and `watermarks` limit what is admitted and record what has expired.
 
+pub(crate) mod assessment;
+pub(crate) mod assessment_index;
 pub(crate) mod cache_files;
 pub(crate) mod catalog;
 pub(crate) mod checkpoints;

@@ -2,11 +2,14 @@
 //!
 //! A job that crosses the edge of a period is split according to its usage `curves`, which
 //! `splitting` finds. Where no supervisor measured a job's end, `unmeasured` fills in its usage
-//! from samples. `lost_end` then corrects the end itself.
+//! from samples. `lost_end` then corrects the end itself. `keys` assigns jobs to rows, and
+//! `hotspots` totals the same jobs by function and library.
 
 mod calendar;
 mod capacity;
 mod curves;
+mod hotspots;
+mod keys;
 mod lost_end;
 mod splitting;
 mod sum;
@@ -29,11 +32,13 @@ use crate::profile::Profiles;
 use crate::query::QueryEngine;
 use crate::records::Records;
 use crate::replication::Replicas;
+use crate::storage::assessment_index::FindingFilter;
 use crate::storage::curves::UsageCurves;
 use crate::storage::job_index::{AttemptPart, IndexedJob, IndexedJobs, OPEN, Symbol};
 use crate::storage::store::Store;
 use calendar::Calendar;
 use capacity::{Capacities, Capacity};
+use keys::Key;
 use splitting::{Crossing, EdgeCache, SampledCurves};
 use sum::UsageSum;
 
@@ -43,7 +48,7 @@ const DEFAULT_TOP_JOBS: usize = 100;
 const MAX_GROUPED_ROWS: usize = 400_000;
 
 /// The current state that a report needs, which only the queue and the nodes know.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct LiveUsage {
     /// The CPUs that each node offers.
     pub nodes: BTreeMap<Name, u64>,
@@ -54,9 +59,6 @@ pub struct LiveUsage {
     /// Each running job, with its usage so far on the nodes that reported it.
     pub running: HashMap<JobId, Vec<(Name, Usage)>>,
 }
-
-/// A row's period, and its interned name or job id.
-type Key = (usize, u64);
 
 struct UsagePass<'a> {
     index: &'a IndexedJobs,
@@ -71,6 +73,7 @@ struct UsagePass<'a> {
     /// The user, account and partition filters. The inner `None` means that no job has had that
     /// name.
     wanted: [Option<Option<Symbol>>; 3],
+    finding: FindingFilter,
 }
 
 /// When the first job started, when the first job that was not imported started, and when the last
@@ -131,6 +134,17 @@ impl UsageReporter {
         live: LiveUsage,
         now: Timestamp,
     ) -> Result<UsageReport, ApiError> {
+        self.with_curves(query, live, now, |pass, sampled| pass.run(sampled)).await
+    }
+
+    /// Finds the curves that the query needs, and then does `work` with them.
+    async fn with_curves<T: Send + 'static>(
+        &self,
+        query: UsageQuery,
+        live: LiveUsage,
+        now: Timestamp,
+        work: fn(&UsagePass, &SampledCurves) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
         let span = self.store.blocking(move |store| {
             store.journal.job_index.read().map(|index| HistorySpan::of(&index, now))
         });
@@ -142,7 +156,7 @@ impl UsageReporter {
             crossings = self.with_pass(&asked, |pass| Ok(pass.missing_curves().0)).await?;
         }
         let sampled = self.curves_from_samples(crossings).await?;
-        self.with_pass(&asked, move |pass| pass.run(&sampled)).await
+        self.with_pass(&asked, move |pass| work(pass, &sampled)).await
     }
 
     async fn with_pass<T: Send + 'static>(
@@ -187,6 +201,7 @@ fn begin_pass<'a>(
         lifetime_ms: (first_own_ms, now_ms),
         zone: zone.iana_name().or(query.zone.as_deref()).unwrap_or("local time").into(),
         wanted: wanted.map(|name| name.as_ref().map(|name| index.names.find(name))),
+        finding: FindingFilter::new(query.finding.as_deref(), &index.names),
     })
 }
 
@@ -200,6 +215,7 @@ impl UsagePass<'_> {
             };
             let mut owners = self.wanted.iter().zip([entry.user, entry.account, entry.partition]);
             owners.all(|(wanted, own)| wanted.is_none_or(|symbol| symbol == Some(own)))
+                && self.finding.matches(entry.assessment.as_deref())
                 && self.query.viewer.as_ref().is_none_or(is_visible)
                 && self
                     .query
@@ -237,15 +253,16 @@ impl UsagePass<'_> {
     }
 
     fn run(&self, sampled: &SampledCurves) -> Result<UsageReport, ApiError> {
-        let UsageQuery { by, sort, .. } = self.query;
+        let is_by_job = self.query.groupings().contains(Grouping::Job);
         let by_default =
-            (*by == Grouping::Job && *sort != UsageOrder::Key).then_some(DEFAULT_TOP_JOBS);
+            (is_by_job && self.query.sort != UsageOrder::Key).then_some(DEFAULT_TOP_JOBS);
         let top = self.query.top.or(by_default).map(|top| top.min(MAX_ROWS));
         let mut totals = vec![UsageSum::NONE; self.calendar.labels.len()];
         let mut groups = HashMap::new();
         let mut rows = Vec::<(Key, UsageSum)>::new();
         let mut pieces = Vec::new();
         let mut next = None;
+        let mut omitted_rows = 0;
         for (id, entry) in self.jobs() {
             if top.is_none() && rows.len() >= MAX_ROWS {
                 next = Some(id);
@@ -269,23 +286,25 @@ impl UsagePass<'_> {
                 };
                 totals[period].add(&whole(in_period));
                 for alike in in_period.chunk_by(|a, b| a.0 == b.0) {
-                    match by {
-                        Grouping::Job => rows.push((alike[0].0, whole(alike))),
-                        _ => groups.entry(alike[0].0).or_insert(UsageSum::NONE).add(&whole(alike)),
+                    if is_by_job {
+                        rows.push((alike[0].0, whole(alike)));
+                    } else {
+                        groups.entry(alike[0].0).or_insert(UsageSum::NONE).add(&whole(alike));
                     }
                 }
             }
             if groups.len() > MAX_GROUPED_ROWS {
                 return Err(ApiError::Invalid(format!(
-                    "the report would have over {MAX_GROUPED_ROWS} rows; ask for fewer periods"
+                    "the report would have over {MAX_GROUPED_ROWS} rows; ask for fewer periods, fewer keys \
+                     or a shorter range"
                 )));
             }
             if let Some(top) = top.filter(|top| rows.len() > 2 * top + 1000) {
-                self.keep_first(&mut rows, top);
+                omitted_rows += self.keep_first(&mut rows, top);
             }
         }
         rows.extend(groups);
-        self.keep_first(&mut rows, top.unwrap_or(usize::MAX));
+        omitted_rows += self.keep_first(&mut rows, top.unwrap_or(usize::MAX));
         rows.sort_by_key(|((period, _), _)| *period);
 
         let capacities = Capacities::new(self.live, self.index, self.lifetime_ms.0);
@@ -301,6 +320,7 @@ impl UsagePass<'_> {
             cpus: self.live.nodes.values().sum(),
             next,
             is_restricted: false,
+            omitted_rows,
         })
     }
 
@@ -317,21 +337,9 @@ impl UsagePass<'_> {
         for part in entry.parts.iter().filter_map(|part| self.as_of_now(id, part)) {
             let seconds = (part.end_ms - part.start_ms - part.suspended_ms).max(0) as f64 / 1e3;
             let is_here = !entry.is_imported && self.node_cpus.contains_key(&part.node);
-            let key = match self.query.by {
-                // A user name's former holder gets a separate row, whose key has the uid plus one
-                // in its high half.
-                Grouping::User => {
-                    let former = self.index.former_uid(entry).map_or(0, |uid| u64::from(uid) + 1);
-                    former << Symbol::BITS | u64::from(entry.user)
-                }
-                Grouping::Account => entry.account.into(),
-                Grouping::Association => {
-                    u64::from(entry.user) << Symbol::BITS | u64::from(entry.account)
-                }
-                Grouping::Partition => entry.partition.into(),
-                Grouping::Node => part.node.into(),
-                Grouping::Job => id.key(),
-            };
+            let key = self.key_of(id, entry, &part);
+            let assessment = entry.assessment.as_ref().filter(|it| it.start_ms == part.start_ms);
+            let deadlocked = assessment.map_or(f64::NAN, |it| f64::from(it.deadlocked_fraction));
             let curves = match entry.usage_curves.get().filter(|_| entry.is_last_attempt(&part)) {
                 Some(stored) => stored.as_deref(),
                 None => sampled.get(&(id, part.start_ms, part.node)),
@@ -341,10 +349,24 @@ impl UsagePass<'_> {
                 |(period, time)| {
                     let share = curves.held.fraction_in(&time);
                     let allocated = f64::from(part.cpus) * seconds * share;
+                    // A deadlock lasts until the job ends, so it takes the last of the CPU time.
+                    let before_deadlock =
+                        |time: f64| curves.cpu.fraction_in(&(0.0..time)).min(1.0 - deadlocked);
+                    let spent = part.cpu_seconds * curves.cpu.fraction_in(&time);
+                    let used = if deadlocked > 0.0 {
+                        part.cpu_seconds * (before_deadlock(time.end) - before_deadlock(time.start))
+                    } else {
+                        spent
+                    };
                     let sum = UsageSum {
                         allocated,
                         allocated_here: if is_here { allocated } else { 0.0 },
-                        used: part.cpu_seconds * curves.cpu.fraction_in(&time),
+                        used,
+                        deadlocked: if deadlocked.is_nan() {
+                            f64::NAN
+                        } else {
+                            (spent - used).max(0.0)
+                        },
                         measured: if part.cpu_seconds.is_nan() { f64::NAN } else { allocated },
                         memory: part.memory_bytes * seconds * share,
                         memory_peak: part.memory_peak_bytes,
@@ -383,18 +405,19 @@ impl UsagePass<'_> {
         })
     }
 
-    fn keep_first(&self, rows: &mut Vec<(Key, UsageSum)>, count: usize) {
-        let text = |half: u64| self.index.names.text(half as Symbol);
-        let name = |&(_, key): &Key| match self.query.by {
-            Grouping::Job => ("", "", key),
-            Grouping::Association => (text(key), text(key >> Symbol::BITS), 0),
-            _ => (text(key), "", key >> Symbol::BITS),
-        };
+    /// Sorts the rows and keeps the first `count`. Returns how many were dropped.
+    fn keep_first(&self, rows: &mut Vec<(Key, UsageSum)>, count: usize) -> u64 {
         let weight = |sum: &UsageSum| sum.weight(self.query.sort);
-        rows.sort_by(|(a, ours), (b, theirs)| {
-            weight(theirs).total_cmp(&weight(ours)).then_with(|| name(a).cmp(&name(b)))
-        });
-        rows.truncate(count);
+        let order = |(a, ours): &(Key, UsageSum), (b, theirs): &(Key, UsageSum)| {
+            weight(theirs).total_cmp(&weight(ours)).then_with(|| self.compare_keys(a, b))
+        };
+        let dropped = rows.len().saturating_sub(count);
+        if dropped > 0 {
+            rows.select_nth_unstable_by(count, order);
+            rows.truncate(count);
+        }
+        rows.sort_unstable_by(order);
+        dropped as u64
     }
 
     fn row(
@@ -410,28 +433,27 @@ impl UsagePass<'_> {
         sum.row(key, self.calendar.labels[period].clone(), offered)
     }
 
-    fn keyed_row(&self, (period, key): Key, sum: &UsageSum, capacities: &Capacities) -> UsageRow {
-        if self.query.by == Grouping::Job {
-            let id = JobId::from_key(key);
-            return UsageRow {
-                job: self.job_columns(id),
-                ..self.row(id.to_string(), period, sum, Some(&capacities.cluster))
-            };
+    fn keyed_row(
+        &self,
+        (period, values): Key,
+        sum: &UsageSum,
+        capacities: &Capacities,
+    ) -> UsageRow {
+        let keys = Vec::from_iter(self.query.groupings().iter().zip(values));
+        let value_of = |wanted| keys.iter().find(|(by, _)| *by == wanted).map(|(_, value)| *value);
+        let name_of = |by| value_of(by).map(|value| self.index.names.text(value as Symbol));
+        let capacity = match (name_of(Grouping::Node), name_of(Grouping::Partition)) {
+            (Some(node), _) => capacities.nodes.get(node),
+            (None, Some(partition)) => capacities.partitions.get(partition),
+            (None, None) => Some(&capacities.cluster),
+        };
+        let labels = Vec::from_iter(keys.iter().map(|&(by, value)| self.label(by, value)));
+        let mut row = self.row(labels.join("/"), period, sum, capacity);
+        row.job = value_of(Grouping::Job).and_then(|key| self.job_columns(JobId::from_key(key)));
+        if keys.len() > 1 {
+            row.keys = keys.iter().map(|(by, _)| by.to_string()).zip(labels).collect();
         }
-        let name = self.index.names.text(key as Symbol);
-        let capacity = match self.query.by {
-            Grouping::Node => capacities.nodes.get(name),
-            Grouping::Partition => capacities.partitions.get(name),
-            _ => Some(&capacities.cluster),
-        };
-        let label = match (key >> Symbol::BITS).checked_sub(1) {
-            _ if self.query.by == Grouping::Association => {
-                format!("{name}/{}", self.index.names.text((key >> Symbol::BITS) as Symbol))
-            }
-            Some(uid) => format!("{name} (uid {uid})"),
-            None => name.into(),
-        };
-        self.row(label, period, sum, capacity)
+        row
     }
 
     fn job_columns(&self, id: JobId) -> Option<JobColumns> {

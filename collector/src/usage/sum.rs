@@ -11,6 +11,8 @@ pub(super) struct UsageSum {
     /// The part of `allocated` that was on nodes that the cluster has today.
     pub(super) allocated_here: f64,
     pub(super) used: f64,
+    /// The CPU time spent spinning in a deadlock, which is not part of `used`.
+    pub(super) deadlocked: f64,
     /// The part of `allocated` for which the use is known.
     pub(super) measured: f64,
     pub(super) wasted: f64,
@@ -24,7 +26,7 @@ pub(super) struct UsageSum {
     pub(super) longest_wait: f64,
 }
 
-fn plus(a: f64, b: f64) -> f64 {
+pub(super) fn plus(a: f64, b: f64) -> f64 {
     if a.is_nan() {
         b
     } else if b.is_nan() {
@@ -34,7 +36,7 @@ fn plus(a: f64, b: f64) -> f64 {
     }
 }
 
-fn known(value: f64) -> Option<f64> {
+pub(super) fn known(value: f64) -> Option<f64> {
     value.is_finite().then(|| (value * 1e6).round() / 1e6)
 }
 
@@ -45,6 +47,7 @@ impl UsageSum {
         allocated: 0.0,
         allocated_here: 0.0,
         used: f64::NAN,
+        deadlocked: f64::NAN,
         measured: f64::NAN,
         wasted: f64::NAN,
         memory: 0.0,
@@ -62,6 +65,7 @@ impl UsageSum {
         self.allocated += other.allocated;
         self.allocated_here += other.allocated_here;
         self.used = plus(self.used, other.used);
+        self.deadlocked = plus(self.deadlocked, other.deadlocked);
         self.measured = plus(self.measured, other.measured);
         self.wasted = plus(self.wasted, other.wasted);
         self.memory += other.memory;
@@ -103,12 +107,15 @@ impl UsageSum {
     ) -> UsageRow {
         UsageRow {
             key,
+            keys: Default::default(),
             period,
             jobs: self.jobs,
             jobs_started: self.jobs_started,
             cpu_seconds_allocated: known(self.allocated).unwrap_or(0.0),
             cpu_seconds: known(self.used),
             cpu_seconds_wasted: known(self.wasted),
+            cpu_seconds_deadlocked: known(self.deadlocked),
+            efficiency: known(self.used / (self.used + self.wasted)),
             memory_byte_seconds_allocated: self.memory.round(),
             memory_peak_bytes: known(self.memory_peak).map(|_| self.memory_peak as u64),
             gpu_seconds_allocated: known(self.gpus).unwrap_or(0.0),

@@ -16,6 +16,8 @@ pub const JOB_ENDED: &str = "job-ended";
 /// The plugin name of the built-in alerts that send a reservation's reminders and report its
 /// violations.
 pub const RESERVATION: &str = "reservation";
+/// The plugin name of the built-in alert that sends one user's weekly digest.
+pub const WEEKLY_DIGEST: &str = "weekly-digest";
 
 /// The most open alerts that collectors keep for one agent. The agent reports the rest as earlier
 /// ones close.
@@ -25,7 +27,7 @@ pub const MAX_REPORTED_BYTES: usize = 128 << 10;
 
 /// Whether `plugin` names a built-in notification rather than a script.
 pub fn is_builtin_notification(plugin: &str) -> bool {
-    [JOB_ENDED, RESERVATION].contains(&plugin)
+    [JOB_ENDED, RESERVATION, WEEKLY_DIGEST].contains(&plugin)
 }
 
 /// The reaction scripts and silences in the cluster's settings.
@@ -294,6 +296,11 @@ impl Alert {
 
     pub fn state(&self) -> AlertState {
         if self.resolved_at.is_some() { AlertState::Resolved } else { AlertState::Firing }
+    }
+
+    /// Whether the alert reports something that has happened, and so was resolved as it fired.
+    pub fn is_event(&self) -> bool {
+        self.resolved_at == Some(self.since)
     }
 
     /// Whether the alert can still change: it is firing, or an action is pending.

@@ -8,10 +8,12 @@
 //! - `recorder`: the [`Recorder`], which collects one node's samples in bounded memory.
 //! - `samples`: the rows of a profile that a selection covers.
 //! - `snapshots` and `report`: the answers to queries.
+//! - `cpu_use`: the totals by function, library and package that are kept of a finished job.
 //! - `diagnosis`: the figures from which findings are made.
 //!
 //! The crate does no I/O and reads no clock.
 
+mod cpu_use;
 mod diagnosis;
 mod encoding;
 mod file_io;
@@ -24,6 +26,7 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
+pub use cpu_use::{CpuUse, FunctionName};
 pub use diagnosis::{Diagnosis, Growth};
 pub use encoding::DecodeError;
 pub use file_io::FileIo;

@@ -38,7 +38,7 @@ const LAYERS: &[(&str, &str)] = &[
     ("crates/slurm-cli/src", "cluster args job_row selection priority format json commands"),
     (
         "crates/stacks/src",
-        "file_io tables profile encoding recorder samples snapshots report diagnosis",
+        "file_io tables profile encoding recorder samples snapshots report cpu_use diagnosis",
     ),
     ("crates/test-support/src", "futures harness namespaces enrolled profiling"),
     ("crates/transport/src", "memory_budget error tls blocking link mesh answer_budget"),

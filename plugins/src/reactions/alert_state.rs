@@ -171,7 +171,9 @@ impl AlertTracker {
                 None
             }
             _ if is_silenced => held_back(SILENCED),
-            (AlertAction::Queue(_) | AlertAction::Run(_), AlertState::Firing) if is_over => {
+            (AlertAction::Queue(_) | AlertAction::Run(_), AlertState::Firing)
+                if is_over && !alert.is_event() =>
+            {
                 held_back("the condition no longer holds")
             }
             (AlertAction::Queue(_), AlertState::Firing)

@@ -204,6 +204,7 @@ impl RunningReaction {
                     evaluation.evaluate_target(states, target, own.chain(facts.series()));
                 }
             }
+            SubjectKind::FinishedJob => {}
             SubjectKind::Cluster => {
                 let is_steady = (0..series_sets.len()).any(is_steady);
                 let all = (0..series_sets.len()).flat_map(series_of).chain(facts.series());

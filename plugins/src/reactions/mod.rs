@@ -7,12 +7,15 @@
 //! The `runner` does this on a [`Host`], which is an agent or a collector, and handles the
 //! `delivery` of each action. A [`DryRun`] does it over stored samples or a script's `test_cases`,
 //! and carries out no actions.
+//!
+//! A script about `finished_jobs` is instead run once for each job, when its findings are known.
 
 mod alert_state;
 mod delivery;
 mod dry_run;
 mod evaluation;
 mod evaluator;
+mod finished_jobs;
 mod queries;
 mod runner;
 mod script;
@@ -26,6 +29,7 @@ use anthill_protocol::alert::Reactions;
 use anthill_protocol::api::profile::{Script, ScriptStatus, ScriptType};
 
 pub use dry_run::DryRun;
+pub use finished_jobs::{FinishedJob, JobFinding};
 pub use runner::{Host, run_reactions};
 pub use script::{Reaction, is_reaction};
 pub use snapshot::{ClusterSnapshot, Fact, JobFacts, JobSnapshot, NodeSnapshot, facts};
@@ -37,7 +41,7 @@ macro_rules! shipped {
 
 const SHIPPED: &[(&str, &str)] = shipped![
     "hot-node" "full-disk" "silent-node" "ecc-errors" "hung-mount" "idle-gpu-job" "stray-process"
-    "failed-check" "gpu-lost" "infiniband-down" "infiniband-slow"
+    "failed-check" "gpu-lost" "infiniband-down" "infiniband-slow" "wasteful-job"
 ];
 
 /// Lists the reactions that have been added, followed by the shipped ones that have not.

@@ -9,6 +9,8 @@ use anthill_protocol::telemetry::readings::Readings;
 use anthill_protocol::{AttemptId, JobId, Name};
 use jiff::Timestamp;
 
+use super::finished_jobs::FinishedJob;
+
 #[derive(Default)]
 pub struct ClusterSnapshot {
     /// The wall-clock time that alerts are stamped with.
@@ -52,13 +54,26 @@ pub struct JobFacts {
     pub cpus: u32,
     pub gpus: u32,
     pub nodes: u32,
+    /// Present only for the reactions about finished jobs.
+    pub finished: Option<FinishedJob>,
 }
 
 impl JobFacts {
     /// Placeholder facts for a job of which nothing else is known.
     pub(super) fn placeholder(id: JobId, user: String, name: String) -> Self {
         let (account, partition) = Default::default();
-        Self { id, attempt: 1, name, user, account, partition, cpus: 1, gpus: 1, nodes: 1 }
+        Self {
+            id,
+            attempt: 1,
+            name,
+            user,
+            account,
+            partition,
+            cpus: 1,
+            gpus: 1,
+            nodes: 1,
+            finished: None,
+        }
     }
 
     pub fn of(job: &JobRecord) -> Self {
@@ -78,7 +93,7 @@ impl JobFacts {
         let user = user.into();
         let name = name.into();
         let gpus = wanted.gpus * nodes;
-        Self { id, attempt, name, user, account, partition, cpus, gpus, nodes }
+        Self { id, attempt, name, user, account, partition, cpus, gpus, nodes, finished: None }
     }
 }
 

@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anthill_formats::prometheus::parse;
-use anthill_protocol::JobId;
 use anthill_protocol::alert::{Alert, AlertState};
 use anthill_protocol::telemetry::metric::{self, MetricKind, SeriesKey};
 use anthill_protocol::telemetry::readings::Readings;
 use anthill_protocol::units::parse_duration;
+use anthill_protocol::{JobId, RandomId};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::dry_run::DryRun;
+use super::finished_jobs::FinishedJob;
 use super::script::Reaction;
 use super::script::SubjectKind::Job;
 use super::snapshot::{ClusterSnapshot, JobFacts, JobSnapshot, NodeSnapshot};
@@ -55,7 +56,13 @@ struct CaseFile {
 #[serde(deny_unknown_fields)]
 struct Case {
     name: String,
+    #[serde(default)]
     series: BTreeMap<String, Points>,
+    /// For a reaction about finished jobs, the kinds of the job's findings and its core-hours.
+    #[serde(default)]
+    findings: Vec<String>,
+    allocated_hours: Option<f64>,
+    used_hours: Option<f64>,
     /// How many times the series are played.
     #[serde(default, deserialize_with = "toml_file::count")]
     repeat: Option<usize>,
@@ -167,8 +174,8 @@ pub struct CaseResult {
 }
 
 fn events(alert: &Alert) -> impl Iterator<Item = AlertEvent> {
-    let changes =
-        [(AlertState::Firing, Some(alert.since)), (AlertState::Resolved, alert.resolved_at)];
+    let resolved_at = alert.resolved_at.filter(|_| !alert.is_event());
+    let changes = [(AlertState::Firing, Some(alert.since)), (AlertState::Resolved, resolved_at)];
     changes.into_iter().filter_map(|(state, at)| {
         let records = alert.actions.iter().filter(|record| record.on == state);
         let actions = Some(records.map(|record| record.action.name().into()).collect());
@@ -200,6 +207,13 @@ impl Case {
             })
         });
         let keys: Arc<[SeriesKey]> = keys.collect::<Result<_, CaseError>>()?;
+        if reaction.is_about_finished_jobs() {
+            let [allocated, used] =
+                [self.allocated_hours, self.used_hours].map(|it| it.unwrap_or(1.0));
+            let finished = Some(FinishedJob::example(&self.findings, allocated, used));
+            let job = JobFacts { finished, ..JobFacts::clone(&job) };
+            return Ok(Vec::from_iter(reaction.react_to_end(name, job.into(), RandomId(0), true)));
+        }
         let length = self.series.values().map(Points::seconds).max().unwrap_or(0).max(1);
         let whole =
             length.checked_mul(self.repeat.unwrap_or(1)).filter(|all| *all <= MAX_CASE_SECONDS);

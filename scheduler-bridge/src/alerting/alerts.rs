@@ -12,7 +12,7 @@ use anthill_protocol::Name;
 use anthill_protocol::alert::{
     ActionOutcome, Alert, AlertFilter, AlertReport, AlertView, JOB_ENDED, JobOwner,
     MAX_OPEN_PER_AGENT, MAX_REPORTED_BYTES, QueueAction, Reactions, Remediation, ReplayRequest,
-    is_builtin_notification,
+    WEEKLY_DIGEST, is_builtin_notification,
 };
 use anthill_protocol::api::listing::AlertCursor;
 use anthill_protocol::api::profile::{Script, ScriptType};
@@ -34,13 +34,13 @@ const MAX_ALERTS_PER_REPORT: usize = 100;
 /// The interval between searches for the alerts of revoked agents.
 const SWEEP_INTERVAL_SECONDS: i64 = 30;
 
-/// A cache of the reactions for which agents have requested actions, so that each version of a
+/// A cache of compiled reactions, so that each version of a
 /// script is compiled only once.
 #[derive(Default)]
 pub(crate) struct CompiledReactions(Mutex<BTreeMap<String, Arc<Reaction>>>);
 
 impl CompiledReactions {
-    fn get(&self, installed: &Reactions, name: &str) -> Option<Arc<Reaction>> {
+    pub(super) fn get(&self, installed: &Reactions, name: &str) -> Option<Arc<Reaction>> {
         let source = &installed.scripts.get(name)?.source;
         let mut compiled = self.0.lock();
         if compiled.get(name).is_none_or(|reaction| reaction.source() != &source[..]) {
@@ -122,6 +122,7 @@ impl Alerting {
             self.views.record(caller, job).await?;
         }
         let may_see = move |alert: &Alert| match &alert.owner {
+            Some(owner) if alert.plugin == WEEKLY_DIGEST => owner.user == user || is_admin,
             Some(owner) => owner.user == user || is_admin || sees_all && alert.plugin != JOB_ENDED,
             None => alert.subject.job.is_none() || sees_all,
         };
@@ -312,7 +313,7 @@ impl Alerting {
         Ok(())
     }
 
-    /// Creates due notifications and resolves the alerts of revoked agents. The collector that runs
+    /// Creates due notifications, runs the reactions about finished jobs, and resolves the alerts of revoked agents. The collector that runs
     /// reactions calls this once a second.
     pub(crate) async fn maintain_alerts(&self) -> Result<(), HistoryError> {
         let mut alerts = [self.notices().await?, self.reminders().await?].concat();
@@ -326,6 +327,9 @@ impl Alerting {
                 self.history.open_alerts().await?.into_iter().filter(is_orphan).map(abandon),
             );
         }
-        if alerts.is_empty() { Ok(()) } else { self.history.store_alerts(alerts).await }
+        if !alerts.is_empty() {
+            self.history.store_alerts(alerts).await?;
+        }
+        self.react_to_finished_jobs().await
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use anthill_collector::{HistoryError, ProfileInput};
+use anthill_collector::HistoryError;
 use anthill_protocol::alert::{
     self, ActionOutcome, ActionRecord, Alert, AlertAction, AlertState, JOB_ENDED, JobOwner,
     RESERVATION, is_valid_recipient,
@@ -45,9 +45,9 @@ fn headline(job: &JobRecord, event: MailEvent) -> String {
 }
 
 /// Builds an alert that is already resolved and exists only to deliver a message.
-fn message_alert(
+pub(super) fn message_alert(
     plugin: &str,
-    (id, owner): (JobId, JobOwner),
+    (job, owner): (Option<JobId>, JobOwner),
     (since, occurrence): (Timestamp, RandomId),
     message: String,
     to: impl Iterator<Item = String>,
@@ -63,8 +63,8 @@ fn message_alert(
         occurrence,
         version: 0,
         plugin: plugin.into(),
-        subject: alert::Subject { job: Some(id), ..Default::default() },
-        jobs: vec![id],
+        subject: alert::Subject { job, ..Default::default() },
+        jobs: Vec::from_iter(job),
         owner: Some(owner),
         attempt: 0,
         nodes: Vec::new(),
@@ -83,7 +83,7 @@ fn job_notification(job: &JobRecord, email: (MailEvent, u32), to: String) -> Ale
     let message = headline(job, email.0);
     Alert {
         attempt: job.attempt,
-        ..message_alert(JOB_ENDED, (job.id, owner), key, message, [to].into_iter())
+        ..message_alert(JOB_ENDED, (Some(job.id), owner), key, message, [to].into_iter())
     }
 }
 
@@ -125,11 +125,16 @@ fn reminder_text(reservation: &ReservationView, notice: ReservationNotice) -> St
     }
 }
 
+/// An occurrence id that every collector derives identically from `mark`.
+pub(super) fn derived_id(mark: &str) -> RandomId {
+    let digest = ring::digest::digest(&ring::digest::SHA256, mark.as_bytes());
+    RandomId(digest.as_ref().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes)))
+}
+
 /// Divides a reminder's recipients among alerts, with ids that every collector derives identically
 /// from `mark`. There is always at least one batch, since the alerts page also shows the reminder.
 fn recipient_batches(mark: &str, users: Vec<String>) -> Vec<(RandomId, Vec<String>)> {
-    let digest = ring::digest::digest(&ring::digest::SHA256, mark.as_bytes());
-    let first_id = digest.as_ref().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+    let RandomId(first_id) = derived_id(mark);
     let mut recipients = BTreeSet::from_iter(users);
     recipients.retain(|user| is_valid_recipient(user));
     let count = recipients.len().div_ceil(RECIPIENTS_PER_ALERT).max(1) as u64;
@@ -240,7 +245,7 @@ impl Alerting {
                 let owner = JobOwner { user: to[0].clone(), job_name: view.name.clone() };
                 let message = reminder_text(&view, notice);
                 recipient_batches(&mark, to).into_iter().map(move |(occurrence, to)| {
-                    let subject = (one.id, owner.clone());
+                    let subject = (Some(one.id), owner.clone());
                     message_alert(
                         RESERVATION,
                         subject,
@@ -269,17 +274,9 @@ impl Alerting {
         if record.ended_at != Some(alert.since) {
             return Some(format!("{headline}.\n"));
         }
-        let input = ProfileInput {
-            admission: self.views.admission(&record),
-            node_cpus: self.views.node_cpus(&record),
-            view: view.clone(),
-            attempt_profiles: Vec::new(),
-            are_steps_missing: false,
-            stacks: self.profiles.stacks.stored(&record).await.ok().flatten(),
-            // The e-mail may name functions and files, because the job's owner chose its recipient.
-            may_see_names: true,
-            record,
-        };
+        let stacks = self.profiles.stacks.stored(&record).await.ok().flatten();
+        // The e-mail may name functions and files, because the job's owner chose its recipient.
+        let input = self.views.finished_input(record, stacks);
         let described = self.profiles.describe(input).await;
         Some(mail_body(headline, &described.unwrap_or(view)))
     }

@@ -14,7 +14,9 @@ use anthill_plugins::LocalPlugins;
 use anthill_plugins::reactions::{
     ClusterSnapshot, Fact, Host, JobFacts, JobSnapshot, NodeSnapshot, Reaction, facts,
 };
-use anthill_protocol::alert::{Alert, JOB_ENDED, RESERVATION, Reactions, Remediation};
+use anthill_protocol::alert::{
+    Alert, JOB_ENDED, RESERVATION, Reactions, Remediation, WEEKLY_DIGEST,
+};
 use anthill_protocol::job::JobState;
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::telemetry::readings::Readings;
@@ -27,6 +29,7 @@ use tokio::time::Instant;
 
 use crate::agents::liveness::Liveness;
 use crate::alerting::alerts::Alerting;
+use crate::alerting::weekly_digest::WeeklyDigests;
 use crate::urls::Urls;
 
 /// How long a round waits for another collector's readings. The nodes of a slower collector are
@@ -63,6 +66,7 @@ pub(crate) struct ReactionRunner {
     pub(crate) urls: Arc<Urls>,
     pub(crate) liveness: Arc<Liveness>,
     pub(crate) alerting: Arc<Alerting>,
+    pub(crate) digests: Arc<WeeklyDigests>,
     /// When this collector started.
     pub(crate) started: Instant,
     pub(crate) state: Arc<Mutex<RunnerState>>,
@@ -303,6 +307,9 @@ impl Host for ReactionRunner {
     }
 
     async fn notification_details(&self, alert: &Alert) -> (Option<String>, Option<String>) {
+        if alert.plugin == WEEKLY_DIGEST {
+            return (None, Some(self.digests.mail_text(alert).await));
+        }
         let Some(job) = alert.subject.job else {
             return (Some(format!("{}/alerts", self.urls.base)), None);
         };

@@ -99,6 +99,7 @@ fn describe(admin_command: &AdminRequest) -> String {
         ),
         SettingsChange::EndSilence(id) => format!("ended the silence {id}"),
         SettingsChange::Set(Setting::Scheduler(now)) => format!("set scheduler to {now}"),
+        SettingsChange::Set(Setting::WeeklyDigest(to)) => format!("set weekly-digest to {to}"),
         SettingsChange::Set(Setting::ReactionCap(cap)) => format!("set reaction-cap to {cap}"),
         SettingsChange::Set(Setting::OpenJobs(is_on)) => {
             format!("switched open-jobs {}", if *is_on { "on" } else { "off" })
@@ -203,6 +204,9 @@ impl Api {
             {
                 invalid(format!("{name} is running; stop it first, or add another collector and revoke this one"))
             }
+            AdminRequest::Change(SettingsChange::Set(Setting::WeeklyDigest(_))) => {
+                self.auth.require_upgraded_collectors("the weekly digest")
+            }
             AdminRequest::Rule(RuleChange::Qos(..) | RuleChange::License(..)) => {
                 self.auth.require_upgraded_collectors("changing classes of service or licenses")
             }
@@ -223,6 +227,9 @@ impl Api {
     ) -> Result<String, ApiError> {
         self.validate_admin_command(&admin_command)?;
         match &mut admin_command {
+            AdminRequest::Change(SettingsChange::Set(Setting::WeeklyDigest(audience))) => {
+                self.digests.validate_audience(*audience).await?
+            }
             AdminRequest::Change(SettingsChange::RevokeCollector(name, how)) => {
                 *how =
                     if self.mesh.is_alive(name) { Departure::HandingOver } else { Departure::Dead };

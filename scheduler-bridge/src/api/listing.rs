@@ -31,6 +31,8 @@ pub(crate) fn needs_complete_copy(request: &Request) -> bool {
             | Request::ArrayTasks(_)
             | Request::Nodes
             | Request::Usage(_)
+            | Request::Hotspots(_)
+            | Request::WeeklyDigest
             | Request::Timeline(_)
             | Request::Rules
             | Request::Budgets

@@ -16,6 +16,7 @@ mod router;
 mod stacks;
 mod status;
 mod steps;
+mod usage;
 
 use std::sync::Arc;
 
@@ -29,7 +30,9 @@ use tokio::time::Instant;
 use crate::agents::agent_queries::AgentQueries;
 use crate::agents::liveness::Liveness;
 use crate::alerting::alerts::Alerting;
+use crate::alerting::weekly_digest::WeeklyDigests;
 use crate::auth::Authenticator;
+use crate::control::live_usage::LiveUsageSource;
 use crate::control::publish::Publisher;
 use crate::jobs::estimates::Estimates;
 use crate::jobs::records::JobLookup;
@@ -56,6 +59,8 @@ pub(crate) struct Api {
     pub(crate) views: Arc<JobViews>,
     pub(crate) publisher: Arc<Publisher>,
     pub(crate) alerting: Arc<Alerting>,
+    pub(crate) live_usage: Arc<LiveUsageSource>,
+    pub(crate) digests: Arc<WeeklyDigests>,
     pub(crate) credential_checks: credentials::RecentChecks,
     pub(crate) is_local_cluster: bool,
     /// When this collector started.

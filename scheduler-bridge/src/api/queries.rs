@@ -1,11 +1,10 @@
-//! Handles read requests about jobs: lists, profiles, series, scripts, output and usage.
+//! Handles read requests about jobs: lists, profiles, series, scripts and output.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anthill_collector::{LiveUsage, Patience, ProfileInput, truncated_script};
+use anthill_collector::{Patience, ProfileInput, truncated_script};
 use anthill_protocol::api::profile::Series;
 use anthill_protocol::api::search::JobFilter;
-use anthill_protocol::api::usage::{UsageQuery, UsageReport};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::log_text::plain_text;
@@ -14,7 +13,6 @@ use anthill_protocol::{JobId, Name};
 
 use super::Api;
 use crate::auth::caller::Caller;
-use crate::jobs::views::running_attempt;
 use crate::jobs::visibility::is_in_public_queue;
 
 impl Api {
@@ -23,6 +21,10 @@ impl Api {
         caller: &Caller,
         mut filter: JobFilter,
     ) -> Result<Vec<JobView>, ApiError> {
+        self.resolve_finding(&mut filter.finding)?;
+        if filter.finding.is_some() {
+            self.await_assessments(caller, |_| true).await?;
+        }
         let unrestricted = filter.clone();
         filter.viewer = self.views.viewer(caller);
         let mut records: BTreeMap<JobId, JobRecord> = {
@@ -72,7 +74,12 @@ impl Api {
             }
         }
         self.usage_reporter.fill_in_just_ended(&mut page).await?;
-        Ok(self.views.listed_views(caller, filter.viewer.as_ref(), page, filter.is_live).await)
+        let mut views =
+            self.views.listed_views(caller, filter.viewer.as_ref(), page, filter.is_live).await;
+        if filter.wants_finished() {
+            self.add_finding_labels(&mut views).await?;
+        }
+        Ok(views)
     }
 
     pub(crate) async fn profile_input(
@@ -129,35 +136,6 @@ impl Api {
         let tail = attempt_profiles.pop().and_then(|(_, profile)| profile.output_tail);
         // A supervisor of release 0.1 left control codes in the text.
         Ok(plain_text(&tail.unwrap_or_default()))
-    }
-
-    pub(crate) async fn usage(
-        &self,
-        caller: &Caller,
-        mut query: UsageQuery,
-    ) -> Result<UsageReport, ApiError> {
-        query.viewer = self.views.viewer(caller);
-        let mut live_usage = LiveUsage::default();
-        let running = {
-            let scheduler = self.consensus.scheduler();
-            scheduler.jobs().values().filter_map(|job| running_attempt(&job.record)).collect()
-        };
-        // Ignore a failure, such as a full disk; the report is then slightly behind.
-        let _ = self.publisher.publish().await;
-        let _ = self.publisher.end_lost_jobs().await;
-        live_usage.running = self.agent_queries.live_totals(running).await;
-        {
-            let scheduler = self.consensus.scheduler();
-            for (name, node) in scheduler.nodes() {
-                live_usage.nodes.insert(name.clone(), node.inventory.offered_cpus.into());
-                live_usage.joined_at.extend(node.joined_at.map(|at| (name.clone(), at)));
-            }
-            for (name, partition) in &scheduler.rules().partitions {
-                let nodes = live_usage.nodes.keys().filter(|node| partition.contains(node));
-                live_usage.partitions.insert(name.clone(), nodes.cloned().collect());
-            }
-        }
-        self.usage_reporter.report(query, live_usage).await
     }
 
     pub(crate) async fn query(

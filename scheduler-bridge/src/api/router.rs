@@ -109,6 +109,8 @@ impl Api {
                 is_restricted: !self.auth.sees_all_jobs(caller),
                 ..self.usage(caller, query).await?
             }),
+            Request::Hotspots(query) => Response::Hotspots(self.hotspots(caller, query).await?),
+            Request::WeeklyDigest => Response::Text(self.digests.preview(&caller.user).await?),
             Import(jobs) => Response::Imported(self.import(caller, jobs).await?),
             Request::Scripts => Response::Scripts(self.alerting.scripts(caller)),
             Request::TryScript { kind, source, job } => Response::Findings(

@@ -61,6 +61,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::Script(_)
         | Request::Output(_)
         | Request::Usage(_)
+        | Request::WeeklyDigest
         | Request::Scripts
         | Request::Alerts(_)
         | Request::Silences
@@ -76,9 +77,10 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::Settings
         | Request::Budgets
         | Request::Rules => Access::User(Scope::Read),
-        Request::TryScript { .. } | Request::Replay(_) | Request::AdminLog(_) => {
-            Access::Admin(Scope::Read)
-        }
+        Request::TryScript { .. }
+        | Request::Hotspots(_)
+        | Request::Replay(_)
+        | Request::AdminLog(_) => Access::Admin(Scope::Read),
         Request::Reserve { request, .. } if request.is_maintenance => Access::Admin(Scope::Act),
         Request::Reserve { .. } | Request::Rebook { .. } => Access::User(Scope::Act),
         Request::Credentials(Some(user)) if user != caller.name() => Access::Admin(Scope::Read),

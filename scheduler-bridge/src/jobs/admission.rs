@@ -2,12 +2,31 @@
 
 use std::sync::Arc;
 
+use anthill_collector::{JobStacks, ProfileInput};
 use anthill_plugins::Admission;
 use anthill_protocol::job::JobRecord;
 
 use super::views::JobViews;
 
 impl JobViews {
+    /// What the analysis of a finished job needs, for a reader who may see all of the job.
+    pub(crate) fn finished_input(
+        &self,
+        record: JobRecord,
+        stacks: Option<Arc<JobStacks>>,
+    ) -> ProfileInput {
+        ProfileInput {
+            admission: self.admission(&record),
+            node_cpus: self.node_cpus(&record),
+            view: self.recorded_view(&record),
+            attempt_profiles: Vec::new(),
+            are_steps_missing: false,
+            stacks,
+            may_see_names: true,
+            record,
+        }
+    }
+
     /// Returns `None` for an imported job, since it ran under another cluster's limits.
     pub(crate) fn admission(&self, record: &JobRecord) -> Option<Admission> {
         if record.origin.is_some() {

@@ -292,6 +292,7 @@ impl JobViews {
             changes: record.changes,
             origin: record.origin.map(|origin| *origin),
             slurm_id: record.slurm_id,
+            finding_labels: None,
             analysis: None,
         }
     }

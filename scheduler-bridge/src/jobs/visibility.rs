@@ -3,12 +3,12 @@
 //! Owners and admins see all of a job. Its account's managers see it redacted, and so does everyone
 //! if the site has opened its jobs up. Other users see only its outline, while it is in the queue.
 
-use anthill_protocol::JobId;
 use anthill_protocol::api::search::{JobFilter, Viewer};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::resources::Resources;
 use anthill_protocol::job::slurm::SlurmCompat;
 use anthill_protocol::job::{JobRecord, NodeShare};
+use anthill_protocol::{JobId, User};
 
 use super::views::JobViews;
 use crate::auth::caller::Caller;
@@ -73,14 +73,16 @@ fn outline(job: &JobRecord) -> JobRecord {
 impl JobViews {
     /// Returns whose jobs the caller may look into, or `None` if that is everyone's.
     pub(crate) fn viewer(&self, caller: &Caller) -> Option<Viewer> {
-        if self.auth.sees_all_jobs(caller) {
-            return None;
-        }
+        (!self.auth.sees_all_jobs(caller)).then(|| self.restricted_viewer(&caller.user))
+    }
+
+    /// The user's own jobs and those of the accounts that they manage, whatever else they may see.
+    pub(crate) fn restricted_viewer(&self, user: &User) -> Viewer {
         let scheduler = self.consensus.scheduler();
         let accounts = scheduler.rules().accounts.iter();
-        let managed = accounts.filter(|(_, account)| account.is_managed_by(&caller.user));
+        let managed = accounts.filter(|(_, account)| account.is_managed_by(user));
         let managed_accounts = managed.map(|(name, _)| name.clone()).collect();
-        Some(Viewer { user: caller.user.clone(), managed_accounts })
+        Viewer { user: user.clone(), managed_accounts }
     }
 
     pub(crate) async fn rights(&self, caller: &Caller, id: JobId) -> Option<JobRights> {

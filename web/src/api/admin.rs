@@ -7,7 +7,7 @@ use anthill_protocol::api::view::NodeView;
 use anthill_protocol::config::budget::BudgetView;
 use anthill_protocol::config::rules::{RuleChange, RulesView};
 use anthill_protocol::config::settings::{
-    Departure, ReactionCap, SchedulerMode, Setting, SettingsChange, SettingsView,
+    Departure, DigestAudience, ReactionCap, SchedulerMode, Setting, SettingsChange, SettingsView,
     default_invitation_seconds,
 };
 use anthill_protocol::rpc::request::{AdminRequest, DrainState, Request};
@@ -56,6 +56,7 @@ struct SettingBody {
     open_jobs: Option<bool>,
     reaction_cap: Option<ReactionCap>,
     scheduler: Option<SchedulerMode>,
+    weekly_digest: Option<DigestAudience>,
 }
 
 fn set(_: &str, wanted: SettingBody) -> RequestResult {
@@ -69,6 +70,7 @@ fn set(_: &str, wanted: SettingBody) -> RequestResult {
         wanted.open_jobs.map(Setting::OpenJobs),
         wanted.reaction_cap.map(Setting::ReactionCap),
         wanted.scheduler.map(Setting::Scheduler),
+        wanted.weekly_digest.map(Setting::WeeklyDigest),
     ];
     match all.into_iter().flatten().collect::<Vec<_>>()[..] {
         [setting] => change(SettingsChange::Set(setting)),

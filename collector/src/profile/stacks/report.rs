@@ -14,8 +14,8 @@ use anthill_protocol::job::{JobRecord, NodeShare};
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::units::{format_duration, format_ranges};
 use anthill_protocol::{AttemptId, JobId, Name};
-use anthill_stacks::{Diagnosis, StackProfile};
-use jiff::SignedDuration;
+use anthill_stacks::{CpuUse, Diagnosis, StackProfile};
+use jiff::{SignedDuration, Timestamp};
 
 use super::merge::merge_encoded;
 use super::{JobStacks, NodeAnswers, StackProfiles, has_sent_final, is_lost, shares_of};
@@ -195,6 +195,14 @@ impl StackProfiles {
     /// The figures from which findings are made.
     pub(crate) async fn diagnosis(&self, stacks: Arc<JobStacks>) -> Arc<Diagnosis> {
         self.overview(stacks).await.diagnosis
+    }
+
+    pub(crate) async fn cpu_use(
+        &self,
+        stacks: Arc<JobStacks>,
+        cut_off: Option<Timestamp>,
+    ) -> CpuUse {
+        self.reads.run(move || stacks.profile.cpu_use(cut_off)).await
     }
 
     /// Fills in the fields of an analysis that come from the stacks.

@@ -5,6 +5,7 @@
 //! share one tree, which makes a batch atomic.
 
 mod alerts;
+mod assessments;
 pub(crate) mod stacks;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -55,6 +56,12 @@ const ACTION: &[u8] = b"l";
 /// Key prefix, followed by a job id.
 const JOB: &[u8] = b"j";
 const AWAITS_SUMMARY: &[u8] = b"a";
+/// Key prefixes, each followed by a job id. `ASSESSMENT` sorts after `JOB_BLOB`, so that in one
+/// batch an assessment is indexed after the summary that asks for it.
+const AWAITS_ASSESSMENT: &[u8] = b"u";
+const ASSESSMENT: &[u8] = b"v";
+/// Key prefix, followed by the second of an assessment and its job's id.
+const AWAITS_REACTIONS: &[u8] = b"w";
 const USAGE_CURVES: &[u8] = b"s";
 /// Key prefix, followed by an id such as `12_3` for which Slurm's job has a different number.
 const ALIAS: &[u8] = b"y";
@@ -108,6 +115,7 @@ fn entry_key(entry: &JournalEntry) -> Vec<u8> {
     match entry {
         JournalEntry::Job(record) => key(JOB, record.id.key()),
         JournalEntry::Blob(blob) => blob_key(blob.job, &blob.kind),
+        JournalEntry::Assessment(assessment) => key(ASSESSMENT, assessment.job.key()),
         JournalEntry::Alert(alert) => alerts::alert_key(alert.since, alert.occurrence),
         JournalEntry::Action(action) => {
             key(&key(ACTION, action.at.as_microsecond().max(0) as u64), action.id.0)
@@ -297,8 +305,13 @@ impl Catalog {
                 // The job no longer awaits its summary. A batch is applied in key order, with jobs
                 // before blobs, so this removal comes after the job's entry has added the key.
                 JournalEntry::Blob(JobBlob { job, kind: BlobKind::Summary, .. }) => {
-                    batch.remove(key(AWAITS_SUMMARY, job.key()))
+                    batch.remove(key(AWAITS_SUMMARY, job.key()));
+                    batch.insert(key(AWAITS_ASSESSMENT, job.key()), &[]);
                 }
+                JournalEntry::Blob(JobBlob { job, kind: BlobKind::Recording, .. }) => {
+                    batch.insert(key(AWAITS_ASSESSMENT, job.key()), &[])
+                }
+                JournalEntry::Assessment(assessment) => assessments::index(assessment, &mut batch),
                 _ => {}
             }
         }
@@ -343,7 +356,7 @@ impl Catalog {
 
     /// Every entry except job blobs.
     pub(crate) fn all_entries(&self) -> impl Iterator<Item = Result<JournalEntry>> {
-        [JOB, ACTION, ALERT].into_iter().flat_map(|prefix| self.scan_entries(prefix))
+        [JOB, ACTION, ALERT, ASSESSMENT].into_iter().flat_map(|prefix| self.scan_entries(prefix))
     }
 
     /// The latest `limit` admin actions, newest first.

@@ -259,6 +259,7 @@ fn with_setting(mut policy: Policy, setting: Setting) -> Result<Policy, ApiError
         Setting::History(is_on) => policy.history = is_on,
         Setting::OpenJobs(is_on) => policy.open_jobs = is_on,
         Setting::Scheduler(now) => policy.scheduler = now,
+        Setting::WeeklyDigest(audience) => policy.weekly_digest = audience,
         Setting::ReactionCap(cap) => policy.reaction_cap = cap,
         Setting::Retention(seconds) => policy.retention_seconds = seconds,
         Setting::RollupRetention(seconds) => policy.rollup_retention_seconds = seconds,

@@ -65,6 +65,13 @@ pub struct Finding {
     pub nodes: Vec<Name>,
 }
 
+/// A finding as lists of jobs show it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct FindingLabel {
+    pub kind: String,
+    pub severity: Severity,
+}
+
 /// Everything that a job's page shows.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Profile {

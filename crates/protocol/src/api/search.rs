@@ -9,6 +9,8 @@ use crate::ids::{JobId, Name, User};
 use crate::job::{JobRecord, JobState};
 
 pub const MAX_JOBS_PER_PAGE: usize = 1000;
+/// In a filter, stands for a finding of any kind.
+pub const ANY_FINDING: &str = "any";
 
 /// A user who may look into only their own jobs, and those of the accounts that they manage.
 #[derive(Debug, Clone)]
@@ -43,6 +45,9 @@ pub struct JobFilter {
     pub name: Option<String>,
     pub state: Option<JobState>,
     pub node: Option<Name>,
+    /// Only finished jobs that have this kind of finding, or [`ANY_FINDING`]. Findings are not in a
+    /// job's record, so only the job index can apply this.
+    pub finding: Option<String>,
     /// Only jobs that had not ended by this time.
     pub from: Option<Timestamp>,
     /// Only jobs that were submitted before this time.
@@ -79,7 +84,7 @@ pub struct FilterFields<'a, Nodes> {
 
 impl JobFilter {
     pub fn wants_finished(&self) -> bool {
-        self.state.map_or(self.all, JobState::is_finished)
+        self.state.map_or(self.all || self.finding.is_some(), JobState::is_finished)
     }
 
     pub fn matches<'a>(&self, mut job: FilterFields<'a, impl Iterator<Item = &'a str>>) -> bool {
@@ -96,7 +101,8 @@ impl JobFilter {
         // A record never has the state `Unreachable`, so a filter for that state must match records
         // that are `Running`.
         let stored = |state| if state == JobState::Unreachable { JobState::Running } else { state };
-        self.state.map_or(self.all || !job.state.is_finished(), |state| stored(state) == job.state)
+        let is_listed = self.wants_finished() || !job.state.is_finished();
+        self.state.map_or(is_listed, |state| stored(state) == job.state)
             && self.to.is_none_or(|to| job.submitted_ms < to.as_millisecond())
             && self.from.zip(job.ended_ms).is_none_or(|(from, end)| end >= from.as_millisecond())
             && is(&self.user, job.user)
@@ -114,6 +120,7 @@ impl JobFilter {
     /// Whether the filter matches a record. An array's own record never matches.
     pub fn matches_record(&self, job: &JobRecord) -> bool {
         job.array.is_none()
+            && self.finding.is_none()
             && self.matches(FilterFields {
                 user: &job.user.name,
                 uid: job.user.uid,

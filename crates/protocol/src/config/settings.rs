@@ -107,6 +107,31 @@ pub struct Policy {
     pub open_jobs: bool,
     pub reaction_cap: ReactionCap,
     pub scheduler: SchedulerMode,
+    #[serde(default)]
+    pub weekly_digest: DigestAudience,
+}
+
+/// Who is sent the weekly digest by e-mail.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum DigestAudience {
+    #[default]
+    Off,
+    /// The managers of the accounts in which jobs ran.
+    Managers,
+    /// Those managers, and every user who ran a job.
+    #[serde(alias = "on")]
+    All,
+}
+
+impl std::fmt::Display for DigestAudience {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Off => "off",
+            Self::Managers => "managers",
+            Self::All => "all",
+        })
+    }
 }
 
 /// Which scheduler runs the cluster's jobs.
@@ -165,6 +190,7 @@ impl Default for Policy {
             open_jobs: false,
             reaction_cap: ReactionCap::default(),
             scheduler: SchedulerMode::default(),
+            weekly_digest: DigestAudience::default(),
         }
     }
 }
@@ -181,6 +207,7 @@ pub enum Setting {
     OpenJobs(bool),
     ReactionCap(ReactionCap),
     Scheduler(SchedulerMode),
+    WeeklyDigest(DigestAudience),
 }
 
 /// A change that an admin makes to the settings.

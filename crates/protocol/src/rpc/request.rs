@@ -19,7 +19,7 @@ use crate::api::stacks::{Snapshot, StackReport, StackSelection};
 use crate::api::status::Status;
 use crate::api::steps::JobSteps;
 use crate::api::timeline::ClusterTimeline;
-use crate::api::usage::{UsageQuery, UsageReport};
+use crate::api::usage::{Hotspots, UsageQuery, UsageReport};
 use crate::api::view::{FrameworkView, JobView, NodeView, UpdatedJob};
 use crate::config::budget::BudgetView;
 use crate::config::rules::{RuleChange, RulesView};
@@ -97,6 +97,10 @@ pub enum Request {
     /// The end of a job's log.
     Output(JobId),
     Usage(UsageQuery),
+    /// The busiest functions and libraries of the jobs that a usage query selects.
+    Hotspots(UsageQuery),
+    /// The text of the caller's weekly digest for the last complete week.
+    WeeklyDigest,
     /// Imports up to [`crate::api::import::MAX_BATCH`] jobs. If one is invalid, none is imported.
     Import(Vec<ImportedJob>),
     /// Lists the scripts for findings and reactions.
@@ -354,6 +358,7 @@ responses! {
     Layout(Option<Layout>),
     Steps(Vec<JobSteps>),
     Usage(UsageReport),
+    Hotspots(Hotspots),
     Imported(Vec<ImportOutcome>),
     Scripts(Vec<Script>),
     Findings(Vec<Finding>),
@@ -409,6 +414,8 @@ impl Request {
             | Self::StackReport { .. }
             | Self::Stacks(_)
             | Self::Usage(_)
+            | Self::Hotspots(_)
+            | Self::WeeklyDigest
             | Self::Exposition
             | Self::Promql(_)
             | Self::Timeline(_)

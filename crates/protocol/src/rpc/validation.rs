@@ -294,7 +294,7 @@ impl Request {
                 let range = selection.from.zip(selection.to);
                 require(range.is_none_or(|(from, to)| from <= to), InvalidValue::BackwardRange)
             }
-            Self::Usage(query) => {
+            Self::Usage(query) | Self::Hotspots(query) => {
                 require(query.top <= Some(MAX_TOP_ROWS), InvalidValue::TooManyTopRows)
             }
             _ => Ok(()),

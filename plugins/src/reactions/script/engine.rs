@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use rhai::{Dynamic, Engine, EvalAltResult, NativeCallContext};
 
 use crate::delivery::http;
+use crate::reactions::finished_jobs::FinishedJob;
 use crate::reactions::queries::{INSTANT_FUNCTIONS, MetricQuery, QueryFunction, WINDOW_FUNCTIONS};
 use crate::reactions::snapshot::JobFacts;
 use crate::reactions::windows::NEVER_SEEN;
@@ -19,6 +20,8 @@ const MAX_ACTIONS: usize = 16;
 const MAX_URL_BYTES: usize = 2000;
 
 pub(super) const TEXT_COMPARISON_ERROR: &str = "a number cannot be compared with text";
+
+const FINDINGS_ERROR: &str = "only a finished job has findings; write fn fires(finished_job)";
 
 pub(super) const READ_KNOWN: u8 = 1;
 pub(super) const READ_UNKNOWN: u8 = 2;
@@ -53,8 +56,15 @@ impl ScriptSubject {
         Ok(answer)
     }
 
+    fn finished(&self) -> Option<&FinishedJob> {
+        self.subject_info.job.as_ref()?.finished.as_ref()
+    }
+
     fn field(&self, name: &str) -> Fallible<Dynamic> {
         let SubjectInfo { subject: Subject { node, label, .. }, job } = &*self.subject_info;
+        if let Some(value) = self.finished().and_then(|finished| finished.field(name)) {
+            return Ok(value);
+        }
         Ok(match (name, job, node, label) {
             ("id", Some(job), ..) => job.id.to_string().into(),
             ("name", Some(job), ..) => job.name.clone().into(),
@@ -67,6 +77,10 @@ impl ScriptSubject {
             ("name", None, Some(node), _) => node.to_string().into(),
             ("check_text", ..) => self.check_text.clone().into(),
             (.., Some((label, value))) if label == name => value.clone().into(),
+            _ if self.finished().is_some() => {
+                return Err(format!("there is no field {name} in a finished job").into());
+            }
+            ("findings", ..) => return Err(FINDINGS_ERROR.into()),
             _ => {
                 return Err(format!(
                     r#"there is no field {name}; a metric is read as .value("{name}")"#
@@ -160,6 +174,10 @@ pub(super) fn engine() -> Engine {
     engine.register_type_with_name::<Arc<ScriptSubject>>("subject");
     engine.register_indexer_get(|script_subject: &mut Arc<ScriptSubject>, name: &str| {
         script_subject.field(name)
+    });
+    engine.register_fn("has_finding", |script_subject: &mut Arc<ScriptSubject>, kind: &str| {
+        let finished = script_subject.finished().ok_or(FINDINGS_ERROR)?;
+        Fallible::<bool>::Ok(finished.findings.iter().any(|finding| finding.kind == kind))
     });
     for (name, function) in INSTANT_FUNCTIONS {
         engine.register_fn(name, move |script_subject: &mut Arc<ScriptSubject>, metric: &str| {

@@ -50,7 +50,7 @@ impl<'a> Invoker<'a> {
         }
     }
 
-    pub(super) fn strict(reaction: &'a Reaction) -> Self {
+    pub(crate) fn strict(reaction: &'a Reaction) -> Self {
         Self { is_strict: true, ..Self::new(reaction) }
     }
 

@@ -14,6 +14,7 @@ use anthill_protocol::telemetry::metric;
 use anthill_protocol::units::parse_duration;
 use rhai::{AST, Scope};
 
+use super::finished_jobs::FinishedJob;
 use super::queries::{self, MetricQuery};
 use super::snapshot::{Fact, JobFacts};
 use super::windows::SeriesSelection;
@@ -42,6 +43,7 @@ const LABELS: &str =
 pub(super) enum SubjectKind {
     Node,
     Job,
+    FinishedJob,
     Cluster,
 }
 
@@ -118,8 +120,13 @@ impl Reaction {
     /// has to act.
     pub fn check(name: &str, source: &str) -> Result<Self, ScriptError> {
         let reaction = Self::compile(name, source)?;
-        let job = (reaction.kind == SubjectKind::Job)
-            .then(|| JobFacts::placeholder(JobId::new(1), "user".into(), "job".into()).into());
+        let finished = reaction
+            .is_about_finished_jobs()
+            .then(|| FinishedJob::example(&["idle_cpus".into()], 2.0, 1.0));
+        let job = (reaction.kind == SubjectKind::Job || finished.is_some()).then(|| {
+            let job = JobFacts::placeholder(JobId::new(1), "user".into(), "job".into());
+            JobFacts { finished, ..job }.into()
+        });
         let subject = Subject {
             node: "node".parse().ok().filter(|_| reaction.kind == SubjectKind::Node),
             job: None,
@@ -155,16 +162,19 @@ impl Reaction {
                 return Err(Diagnostic::at(&self.source, function, why));
             }
             let misfit = actions.iter().find(|action| match (action, self.kind) {
-                (AlertAction::Queue(_) | AlertAction::Annotate(_), SubjectKind::Cluster) => true,
+                (
+                    AlertAction::Queue(_) | AlertAction::Annotate(_),
+                    SubjectKind::Cluster | SubjectKind::FinishedJob,
+                ) => true,
                 (AlertAction::Queue(QueueAction::Drain(_)), SubjectKind::Job) => !self.is_on_agents,
                 _ => false,
             });
             if let Some(action) = misfit.map(AlertAction::name) {
-                return Err(Diagnostic::at(
-                    &self.source,
-                    action,
-                    format!("{action} can be used only in a reaction about a node"),
-                ));
+                let why = match self.kind {
+                    SubjectKind::FinishedJob => "cannot be used, because the job has ended",
+                    _ => "can be used only in a reaction about a node",
+                };
+                return Err(Diagnostic::at(&self.source, action, format!("{action} {why}")));
             }
         }
         Ok(())
@@ -184,13 +194,14 @@ impl Reaction {
         let kind = match fires.ok_or(Diagnostic::NoCondition)?.params[0] {
             "node" => SubjectKind::Node,
             "job" => SubjectKind::Job,
+            "finished_job" => SubjectKind::FinishedJob,
             "cluster" => SubjectKind::Cluster,
             _ => {
                 return Err(Diagnostic::at(
                     source,
                     FIRES,
-                    "name the argument of fires node, job or cluster, to say what the reaction \
-                     is about",
+                    "name the argument of fires node, job or cluster, or else finished_job, to say \
+                     what the reaction is about",
                 ));
             }
         };
@@ -229,6 +240,17 @@ impl Reaction {
         let queries: Arc<[MetricQuery]> = queries::find_queries(&script)
             .map_err(|(why, position)| Diagnostic::Query(why, position))?
             .into();
+        if kind == SubjectKind::FinishedJob {
+            let unusable = [CLEARS, ON_RECOVER].into_iter().find(|name| functions.contains(name));
+            if let Some(name) = unusable.or(SETTINGS.into_iter().find(|it| setting(it).is_some())) {
+                let why = format!("a reaction about a finished job runs once, so it has no {name}");
+                return Err(Diagnostic::at(source, name, why));
+            }
+            if let Some(MetricQuery { metric, .. }) = queries.first() {
+                let why = "a finished job has no metrics; read its findings and its other fields";
+                return Err(Diagnostic::at(source, metric, why));
+            }
+        }
         let each = setting("EACH");
         let is_built_in =
             queries.iter().all(|query| query.is_fact || metric::built_in(&query.metric).is_some());

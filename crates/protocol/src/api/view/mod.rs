@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::profile::{Finding, Statistics};
+use super::profile::{Finding, FindingLabel, Statistics};
 use super::stacks::{FileRow, FunctionRow, MpiCallRow, Snapshot};
 use super::steps::StepView;
 use crate::config::workstation::EvictionReason;
@@ -89,6 +89,10 @@ pub struct JobView {
     pub origin: Option<Origin>,
     /// For a job that Slurm runs: its id as Slurm shows it.
     pub slurm_id: Option<String>,
+    /// In a list of jobs, the findings that a finished job had when it ended. Null if those are
+    /// not known.
+    #[serde(default)]
+    pub finding_labels: Option<Vec<FindingLabel>>,
     /// What the job's samples show. Left out of job lists.
     #[serde(flatten)]
     pub analysis: Option<Analysis>,
