@@ -101,6 +101,20 @@ fn a_manager_sees_and_cancels_the_accounts_jobs_and_others_see_only_their_outlin
     let shown = succeeded(scontrol.env("ANTHILL_TOKEN", &stranger).output().unwrap());
     assert!(shown.contains("JobName=private") && !shown.contains("secret-"), "{shown}");
 
+    // A page offers each user only the actions that they may take.
+    let actions = |token: &str, path: &str| -> Vec<String> {
+        let (_, page) = c1.http(&format!("GET {path}"), &format!("Authorization: Bearer {token}"));
+        let routes = page.split("data-action=\"").skip(1).filter_map(|rest| rest.split('"').next());
+        routes.filter_map(|route| route.rsplit('/').next()).map(Into::into).collect()
+    };
+    let admin = c1.run("token");
+    let task = format!("/jobs/{array}_2");
+    assert_eq!(actions(&admin, &task), ["update", "release", "cancel"]);
+    assert_eq!(actions(&boss, &task), ["cancel"]);
+    assert_eq!(actions(&admin, "/nodes/n1"), ["drain"]);
+    assert!(actions(&boss, "/nodes/n1").is_empty());
+    assert!(actions(&admin, &format!("/jobs/{done}")).is_empty());
+
     let as_boss = |command: String| with_token(&n1, &boss, &command);
     let bearer = format!("Authorization: Bearer {boss}");
     let seen = [
