@@ -25,6 +25,8 @@ pub struct Config {
     /// The directories that hold this machine's plugin files, which define sensors and commands.
     pub plugin_dirs: Vec<PathBuf>,
     pub spool_bytes: u64,
+    /// Whether the agent also samples the series that node_exporter would give.
+    pub has_exporter_series: bool,
     pub allows_root_jobs: bool,
     /// The file written by `publish_delegated_cgroup`. If unset, jobs' cgroups go beneath the
     /// agent's own.

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use crate::config::Config;
-use crate::sensors::NodeSensors;
+use crate::sensors::{self, NodeSensors};
 use crate::state_file;
 
 pub fn hardware() -> Hardware {
@@ -119,8 +119,8 @@ pub struct SensorReading {
 /// `/` as the directory that holds `proc` and `sys`.
 pub fn read_sensors_once(root: Option<&Path>, plugins: Vec<PathBuf>) -> SensorReading {
     let hardware = root.map_or_else(anthill_executor::os::paths::hardware_root, Path::to_owned);
-    let mut built_in = NodeSensors::new(root.unwrap_or(Path::new("/")), &hardware);
-    let mut sample = Sample::default();
+    let mut built_in = NodeSensors::with_exporter(root.unwrap_or(Path::new("/")), &hardware);
+    let mut sample = Sample { second: jiff::Timestamp::now().as_second(), ..Sample::default() };
     let mut custom = CustomSensors::new(LocalPlugins::new(plugins).into());
     built_in.begin(&mut sample);
     built_in.finish(&mut sample, Duration::from_secs(10));
@@ -129,6 +129,11 @@ pub fn read_sensors_once(root: Option<&Path>, plugins: Vec<PathBuf>) -> SensorRe
         let problems = custom.read(&mut whole);
         if custom.have_all_answered() {
             anthill_plugins::stop_programs();
+            let mut exported = built_in.exported();
+            sensors::fit(&mut exported, &whole);
+            for (key, value) in exported.iter().flat_map(|group| group.iter()) {
+                whole.values.push((key.clone(), value));
+            }
             return SensorReading { sample: whole, problems, limitations: built_in.limitations() };
         }
         std::thread::sleep(Duration::from_millis(20));

@@ -99,7 +99,8 @@ pub async fn run(
     let client = Arc::new(CollectorClient::open(&config, endpoint, inventory, attempts.clone())?);
     let local_reactions = LocalReactions::open(&config, node, client.clone(), attempts.clone());
     let spool = client.spool().clone();
-    let (sampling, samples) = sampler::start(attempts.clone(), move || spool.count_lost());
+    let (sampling, samples) =
+        sampler::start(attempts.clone(), config.has_exporter_series, move || spool.count_lost());
     sample_writer::start(
         samples,
         client.clone(),

@@ -18,6 +18,7 @@ use anthill_protocol::rpc::message::StreamHeader;
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::telemetry::readings::Readings;
 use anthill_protocol::telemetry::sample::Sample;
+use anthill_protocol::telemetry::series_group::SeriesGroup;
 use anthill_protocol::{Name, RandomId};
 use anthill_transport::blocking::run_blocking;
 use jiff::Timestamp;
@@ -108,9 +109,9 @@ impl LocalReactions {
         })
     }
 
-    pub(crate) fn record_sample(&self, sample: &Sample) {
+    pub(crate) fn record_sample(&self, sample: &Sample, exported: &[SeriesGroup]) {
         let (metrics, readings) = &mut *self.watched.lock();
-        readings.update(sample, &[], metrics);
+        readings.update(sample, exported, metrics);
     }
 
     /// Describes this node's alerts that are missing from the cluster's list.

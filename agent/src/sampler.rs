@@ -15,6 +15,7 @@ use anthill_protocol::JobId;
 use anthill_protocol::node::Digest;
 use anthill_protocol::telemetry::metric;
 use anthill_protocol::telemetry::sample::Sample;
+use anthill_protocol::telemetry::series_group::SeriesGroup;
 use jiff::Timestamp;
 
 use crate::jobs::attempts::Attempts;
@@ -25,6 +26,14 @@ const QUEUE_CAPACITY: usize = 300;
 /// The shortest time between the first two samples. CPU time comes in ticks of 10 ms, so a rate
 /// over a shorter time would be noise.
 const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What the sampler reads in one second.
+pub(crate) struct Round {
+    pub(crate) sample: Sample,
+    /// node_exporter's series.
+    pub(crate) exported: Vec<SeriesGroup>,
+    pub(crate) digest: Digest,
+}
 
 /// Sampling stops when this is dropped.
 pub(crate) struct SamplerGuard {
@@ -51,13 +60,15 @@ fn sample_queue<T>(count_lost: impl Fn()) -> (impl Fn(T), Receiver<T>) {
 /// Starts the sampling thread. `count_lost` is called for each sample that finds the queue full.
 pub(crate) fn start(
     attempts: Arc<Attempts>,
+    has_exporter_series: bool,
     count_lost: impl Fn() + Send + 'static,
-) -> (SamplerGuard, Receiver<(Sample, Digest)>) {
+) -> (SamplerGuard, Receiver<Round>) {
     let (stop, stopped) = mpsc::sync_channel(0);
-    let (enqueue, samples) = sample_queue::<(Sample, Digest)>(count_lost);
+    let (enqueue, samples) = sample_queue::<Round>(count_lost);
     thread::spawn(move || {
-        let mut sensors =
-            NodeSensors::new(Path::new("/"), &anthill_executor::os::paths::hardware_root());
+        let sensors =
+            if has_exporter_series { NodeSensors::with_exporter } else { NodeSensors::new };
+        let mut sensors = sensors(Path::new("/"), &anthill_executor::os::paths::hardware_root());
         let offered = attempts.slots.cpus().map(|cpu| cpu.to_string()).collect();
         let mut digest_builder = DigestBuilder { offered, ..DigestBuilder::default() };
 
@@ -78,7 +89,7 @@ pub(crate) fn start(
                 let gpu_users = sensors.finish(&mut sample, sensors::BACKGROUND_TIMEOUT);
                 attempts.metering.lock().attribute_hardware(gpu_users, &mut sample);
                 let digest = digest_builder.digest(&sample, unsampled_usec, now);
-                enqueue((sample, digest));
+                enqueue(Round { sample, exported: sensors.exported(), digest });
             }
             // If the baseline sample came late in its second, delay the first real sample a little
             // into the next.

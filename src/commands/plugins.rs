@@ -71,7 +71,9 @@ impl ScriptFile {
     /// silently give a condition that never holds.
     fn note_unknown_metrics(&self) {
         let is_built_in = |name: &str| {
-            metric::built_in(name).is_some() || Fact::is_named(name) || name.starts_with("check_")
+            metric::built_in(name).is_some()
+                || Fact::is_named(name)
+                || ["check_", metric::EXPORTER_PREFIX].iter().any(|prefix| name.starts_with(prefix))
         };
         if let Some(names) = self.metrics(|name| !is_built_in(name)) {
             note(format_args!(

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use anthill_protocol::telemetry::metric::MetricKind;
 use anthill_protocol::telemetry::sample::Sample;
+use anthill_protocol::telemetry::series_group::SeriesGroup;
 
 use super::{GpuUser, Sensor};
 
@@ -15,7 +16,7 @@ const ABSENT_RETRY_ROUNDS: u64 = 60;
 /// How many rounds a read may be late before the gauges of the previous one are dropped.
 const MAX_LATE_ROUNDS: u64 = 3;
 
-type FinishedRead = (Box<dyn Sensor>, Sample);
+type FinishedRead = (Box<dyn Sensor>, Sample, SeriesGroup);
 
 pub(super) struct BackgroundSensor {
     /// `None` while a thread is reading the sensor.
@@ -26,6 +27,8 @@ pub(super) struct BackgroundSensor {
     round: u64,
     next_round: u64,
     last: (Sample, Vec<GpuUser>),
+    /// node_exporter's series from the last read.
+    pub(super) exported: SeriesGroup,
     pub(super) limitation: Option<String>,
 }
 
@@ -40,6 +43,7 @@ impl BackgroundSensor {
             round: 0,
             next_round: 0,
             last,
+            exported: SeriesGroup::default(),
             limitation: None,
         }
     }
@@ -53,7 +57,8 @@ impl BackgroundSensor {
         let _ = thread::Builder::new().spawn(move || {
             let mut sample = Sample::default();
             sensor.read(&mut sample);
-            answer.send((sensor, sample))
+            let exported = sensor.exported();
+            answer.send((sensor, sample, exported))
         });
         self.pending = Some((self.round, pending));
     }
@@ -65,13 +70,17 @@ impl BackgroundSensor {
             is_on_time = *asked == self.round;
             let until = if is_on_time { deadline } else { Instant::now() };
             match pending.recv_timeout(until.saturating_duration_since(Instant::now())) {
-                Ok((sensor, answer)) => {
-                    let pause = if answer.values.is_empty() {
+                Ok((sensor, answer, exported)) => {
+                    let pause = if answer.values.is_empty() && exported.keys.is_empty() {
                         ABSENT_RETRY_ROUNDS
                     } else {
                         self.interval_rounds
                     };
-                    self.next_round = asked + pause;
+                    // Read at multiples of the pause on the wall clock, where PromQL expects the
+                    // slow counters to be fresh.
+                    let asked_second = sample.second - (self.round - asked) as i64;
+                    self.next_round = asked + pause - asked_second.rem_euclid(pause as i64) as u64;
+                    self.exported = exported;
                     self.last = (answer, sensor.gpu_users());
                     let limitation = sensor.limitation();
                     if let Some(why) = &limitation
@@ -83,7 +92,10 @@ impl BackgroundSensor {
                     self.sensor = Some(sensor);
                     self.pending = None;
                 }
-                Err(_) if self.round >= asked + MAX_LATE_ROUNDS => self.last = Default::default(),
+                Err(_) if self.round >= asked + MAX_LATE_ROUNDS => {
+                    self.last = Default::default();
+                    self.exported = SeriesGroup::default();
+                }
                 Err(_) => is_on_time = false,
             }
         }

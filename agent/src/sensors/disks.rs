@@ -6,14 +6,16 @@ use std::path::{Path, PathBuf};
 
 use anthill_protocol::telemetry::metric;
 use anthill_protocol::telemetry::sample::Sample;
+use anthill_protocol::telemetry::series_group::SeriesGroup;
 use procfs::DiskStat;
 
 use super::device_totals::DeviceTotals;
+use super::exporter::{GroupWriter, storage};
 use super::kernel_file::KernelFile;
 use super::{MAX_DEVICES, Sensor};
 
 /// The unit of `/proc/diskstats`, whatever the disk's own sector size.
-const SECTOR_BYTES: u64 = 512;
+pub(super) const SECTOR_BYTES: u64 = 512;
 
 enum DeviceClass {
     Disk,
@@ -46,6 +48,7 @@ pub(super) struct Disks {
     classes: HashMap<String, DeviceClass>,
     path_sums: HashMap<String, PathSums>,
     totals: DeviceTotals,
+    exported: GroupWriter,
 }
 
 impl Disks {
@@ -56,6 +59,7 @@ impl Disks {
             classes: HashMap::new(),
             path_sums: HashMap::new(),
             totals: DeviceTotals::default(),
+            exported: GroupWriter::default(),
         }
     }
 }
@@ -68,6 +72,10 @@ fn multipath_disk(path: &str) -> Option<String> {
     Some(format!("nvme{subsystem}n{namespace}"))
 }
 
+pub(super) fn is_virtual(name: &str) -> bool {
+    ["loop", "ram", "zram", "dm-", "md", "zd"].iter().any(|prefix| name.starts_with(prefix))
+}
+
 /// Classifies a block device. Partitions have no entry in `/sys/block`, and devices built on others
 /// list them as slaves.
 fn classify(block: &Path, name: &str) -> DeviceClass {
@@ -75,9 +83,8 @@ fn classify(block: &Path, name: &str) -> DeviceClass {
         return DeviceClass::PathTo(disk);
     }
     let dir = block.join(name.replace('/', "!"));
-    let is_virtual = ["loop", "ram", "zram", "dm-", "md", "zd"].iter().any(|p| name.starts_with(p));
     let has_slaves = || fs::read_dir(dir.join("slaves")).is_ok_and(|mut all| all.next().is_some());
-    if !is_virtual && dir.exists() && !has_slaves() {
+    if !is_virtual(name) && dir.exists() && !has_slaves() {
         DeviceClass::Disk
     } else {
         DeviceClass::Other
@@ -123,6 +130,7 @@ impl Sensor for Disks {
             if self.classes.len() > 2 * text.lines().count() {
                 self.classes.clear();
             }
+            storage::put_disks(text, &mut self.exported);
             let mut disks = Vec::new();
             for line in text.lines() {
                 let name = line.split_ascii_whitespace().nth(2).unwrap_or_default();
@@ -166,5 +174,9 @@ impl Sensor for Disks {
             sample.put(metric::IO_READ.of_node(), read);
             sample.put(metric::IO_WRITTEN.of_node(), written);
         }
+    }
+
+    fn exported(&mut self) -> SeriesGroup {
+        self.exported.finish()
     }
 }

@@ -12,7 +12,7 @@ use super::infiniband_links::Links;
 use super::{MAX_DEVICES, Sensor, sysfs};
 
 /// The unit of the standard data counters.
-const WORD_BYTES: u64 = 4;
+pub(super) const WORD_BYTES: u64 = 4;
 const ERRORS: [&str; 4] = ["port_rcv_errors", "symbol_error", "link_error_recovery", "link_downed"];
 /// Driver-specific names in `hw_counters`, which count bytes: first EFA's and Broadcom's, then
 /// Intel's.

@@ -6,6 +6,7 @@ mod cpu;
 mod device_totals;
 mod disks;
 mod ecc;
+mod exporter;
 mod filesystems;
 mod infiniband;
 mod infiniband_links;
@@ -31,8 +32,10 @@ use std::time::{Duration, Instant};
 use anthill_executor::containment::allocatable::GpuDevice;
 use anthill_executor::os::paths::hardware_root;
 use anthill_protocol::telemetry::sample::Sample;
+use anthill_protocol::telemetry::series_group::SeriesGroup;
 
 use background::BackgroundSensor;
+pub(crate) use exporter::fit;
 
 /// The most devices of one kind that get their own series, so that churn cannot add series without
 /// bound. Totals include all devices.
@@ -45,6 +48,11 @@ pub(crate) const BACKGROUND_TIMEOUT: Duration = Duration::from_millis(200);
 
 trait Sensor: Send {
     fn read(&mut self, sample: &mut Sample);
+
+    /// The last reading's series under node_exporter's names. This is called once after each read.
+    fn exported(&mut self) -> SeriesGroup {
+        SeriesGroup::default()
+    }
 
     /// The processes that had a GPU open at the last reading.
     fn gpu_users(&self) -> Vec<GpuUser> {
@@ -87,6 +95,8 @@ pub fn offered_gpus(listed: Option<Vec<GpuDevice>>) -> Vec<GpuDevice> {
 pub(crate) struct NodeSensors {
     inline: Vec<Box<dyn Sensor>>,
     background: Vec<BackgroundSensor>,
+    /// node_exporter's series from the inline sensors' last reading, unless they are switched off.
+    exported: Option<Vec<SeriesGroup>>,
 }
 
 impl NodeSensors {
@@ -112,13 +122,33 @@ impl NodeSensors {
                 BackgroundSensor::new(ecc::Ecc::new(hardware), 1),
                 BackgroundSensor::new(temperature::Temperatures::new(hardware), SLOW_ROUNDS),
             ],
+            exported: None,
         }
+    }
+
+    /// The same sensors as [`Self::new`] gives, which also read node_exporter's series.
+    pub(crate) fn with_exporter(root: &Path, hardware: &Path) -> Self {
+        let mut sensors = Self { exported: Some(Vec::new()), ..Self::new(root, hardware) };
+        sensors.background.extend(exporter::sensors(root, hardware));
+        sensors
+    }
+
+    /// node_exporter's series as of the last call to [`Self::finish`], most important first.
+    pub(crate) fn exported(&self) -> Vec<SeriesGroup> {
+        let Some(inline) = &self.exported else { return Vec::new() };
+        let all = inline.iter().chain(self.background.iter().map(|sensor| &sensor.exported));
+        all.filter(|group| !group.keys.is_empty()).cloned().collect()
     }
 
     /// Reads the sensors that cannot hang, and starts reading the rest in the background.
     pub(crate) fn begin(&mut self, sample: &mut Sample) {
+        let mut groups = Vec::new();
         for sensor in self.inline.iter_mut() {
             sensor.read(sample);
+            groups.push(sensor.exported());
+        }
+        if let Some(exported) = &mut self.exported {
+            *exported = groups;
         }
         for sensor in &mut self.background {
             sensor.start_read();

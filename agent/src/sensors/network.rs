@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anthill_protocol::telemetry::metric;
 use anthill_protocol::telemetry::sample::Sample;
+use anthill_protocol::telemetry::series_group::SeriesGroup;
 use procfs::FromBufRead;
 use procfs::net::{DeviceStatus, InterfaceDeviceStatus};
 
 use super::device_totals::DeviceTotals;
+use super::exporter::{GroupWriter, interfaces};
 use super::kernel_file::KernelFile;
 use super::{MAX_DEVICES, Sensor};
 
@@ -29,6 +31,7 @@ pub(super) struct Network {
     net: PathBuf,
     classes: HashMap<String, InterfaceClass>,
     totals: DeviceTotals,
+    exported: GroupWriter,
 }
 
 impl Network {
@@ -38,6 +41,7 @@ impl Network {
             net: root.join("sys/class/net"),
             classes: HashMap::new(),
             totals: DeviceTotals::default(),
+            exported: GroupWriter::default(),
         }
     }
 }
@@ -62,6 +66,10 @@ impl Sensor for Network {
         for name in all.keys() {
             self.classes.entry(name.clone()).or_insert_with(|| classify(&self.net, name));
         }
+        let is_hardware = |name: &str| self.classes[name] == InterfaceClass::Hardware;
+        for name in interfaces::chosen(all.keys(), is_hardware) {
+            interfaces::put_traffic(&all[name], &mut self.exported);
+        }
         let has_hardware = self.classes.values().any(|&class| class == InterfaceClass::Hardware);
         let wanted = if has_hardware { InterfaceClass::Hardware } else { InterfaceClass::Virtual };
         let mut counted: Vec<&DeviceStatus> =
@@ -82,5 +90,9 @@ impl Sensor for Network {
             sample.put(metric::NETWORK_RECEIVED.of_node(), received);
             sample.put(metric::NETWORK_SENT.of_node(), sent);
         }
+    }
+
+    fn exported(&mut self) -> SeriesGroup {
+        self.exported.finish()
     }
 }

@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anthill_protocol::telemetry::metric;
 use anthill_protocol::telemetry::sample::Sample;
+use anthill_protocol::telemetry::series_group::SeriesGroup;
 
 use super::device_totals::DeviceTotals;
+use super::exporter::{self, GroupWriter};
 use super::{MAX_DEVICES, Sensor, sysfs};
 
 /// The fields to skip in a `bytes:` line. They count what programs read and wrote, including from
@@ -19,11 +21,16 @@ const OTHER_MOUNTS: &str = "other";
 pub(super) struct Nfs {
     proc: PathBuf,
     others: DeviceTotals,
+    exported: GroupWriter,
 }
 
 impl Nfs {
     pub(super) fn new(root: &Path) -> Self {
-        Self { proc: root.join("proc"), others: DeviceTotals::default() }
+        Self {
+            proc: root.join("proc"),
+            others: DeviceTotals::default(),
+            exported: GroupWriter::default(),
+        }
     }
 }
 
@@ -62,6 +69,7 @@ impl Sensor for Nfs {
     fn read(&mut self, sample: &mut Sample) {
         // If the NFS client module is not loaded, skip reading the mounts.
         let Some(totals) = sysfs::text(self.proc.join("net/rpc/nfs")) else { return };
+        exporter::nfs::put_client(&totals, &mut self.exported);
         let calls = totals.lines().find_map(|line| line.strip_prefix("rpc ")).unwrap_or_default();
         for (metric, count) in
             [metric::NFS_REQUESTS, metric::NFS_RETRANSMISSIONS].into_iter().zip(calls.split(' '))
@@ -101,5 +109,9 @@ impl Sensor for Nfs {
         if let Some(bytes) = self.others.advance(others) {
             put_bytes(sample, OTHER_MOUNTS, bytes.map(Some));
         }
+    }
+
+    fn exported(&mut self) -> SeriesGroup {
+        self.exported.finish()
     }
 }

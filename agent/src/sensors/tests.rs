@@ -6,31 +6,39 @@ use std::fs;
 use super::*;
 
 /// A fake `/proc` and `/sys`, with sensors that read them.
-struct FakeRoot {
-    root: tempfile::TempDir,
+pub(super) struct FakeRoot {
+    pub(super) second: i64,
+    pub(super) root: tempfile::TempDir,
     sensors: NodeSensors,
     timeout: Duration,
 }
 
 impl FakeRoot {
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
         Self {
-            sensors: NodeSensors::new(root.path(), root.path()),
+            second: 0,
+            sensors: NodeSensors::with_exporter(root.path(), root.path()),
             root,
             timeout: Duration::from_secs(60),
         }
     }
 
-    fn write(&self, path: &str, text: &str) {
+    pub(super) fn write(&self, path: &str, text: &str) {
         let path = self.root.path().join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text).unwrap();
     }
 
+    /// Takes a sample, and returns node_exporter's series.
+    pub(super) fn read_exported(&mut self) -> Vec<SeriesGroup> {
+        self.read();
+        self.sensors.exported()
+    }
+
     /// Takes a sample, and returns its values keyed by `metric` or `metric:label`.
     fn read(&mut self) -> BTreeMap<String, i64> {
-        let mut sample = Sample::default();
+        let mut sample = Sample { second: self.second, ..Sample::default() };
         self.sensors.begin(&mut sample);
         self.sensors.finish(&mut sample, self.timeout);
         // Ignore any real GPU on the test machine.
@@ -214,6 +222,7 @@ fn fuzzed_nfs_and_lustre_counters_do_not_panic() {
         }
         sample.values.clear();
         nfs.read(&mut sample);
+        nfs.exported();
         lustre.read(&mut sample);
         sample.values.len() == 7
     });

@@ -141,7 +141,9 @@ const MAX_TRACES: usize = 8;
 /// sensors.
 pub(crate) fn added(names: &[String], chosen: Option<&str>) -> Vec<String> {
     let is_added = |name: &&str| {
-        metric::built_in(name).is_none() && !name.starts_with("sensor_") && Some(*name) != chosen
+        metric::built_in(name).is_none()
+            && !["sensor_", metric::EXPORTER_PREFIX].iter().any(|prefix| name.starts_with(prefix))
+            && Some(*name) != chosen
     };
     let added = names.iter().map(String::as_str).filter(is_added);
     // A node may have as many added metrics as a whole Prometheus exporter. The first few would

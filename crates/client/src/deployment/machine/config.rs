@@ -93,6 +93,7 @@ pub struct AgentConfig {
     pub owners: BTreeSet<String>,
     pub address: Option<Address>,
     pub allow_root_jobs: bool,
+    pub node_exporter_series: Option<bool>,
     pub collectors: Vec<Address>,
     pub credential: Option<PathBuf>,
     pub name: Option<Name>,
