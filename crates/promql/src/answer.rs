@@ -27,3 +27,12 @@ pub struct Series {
     /// Each point's Unix time in milliseconds, and its value.
     pub points: Vec<(i64, f64)>,
 }
+
+/// Writes a value as Prometheus does in labels and messages.
+pub fn format_value(value: f64) -> String {
+    match value {
+        f64::INFINITY => "+Inf".into(),
+        f64::NEG_INFINITY => "-Inf".into(),
+        _ => value.to_string(),
+    }
+}

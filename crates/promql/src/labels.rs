@@ -31,6 +31,25 @@ impl Labels {
         }
     }
 
+    pub(crate) fn remove(&mut self, name: &str) {
+        self.0.retain(|(known, _)| **known != *name);
+    }
+
+    /// Gives the label `name` the value that it has in `other`.
+    pub(crate) fn copy_from(&mut self, other: &Self, name: &str) {
+        match other.0.iter().find(|(known, _)| **known == *name) {
+            Some((name, value)) => self.set(name.clone(), value.clone()),
+            None => self.remove(name),
+        }
+    }
+
+    /// Roughly the memory that a series with these labels takes in a table, apart from its values.
+    pub(crate) fn bytes(&self) -> usize {
+        const ENTRY_BYTES: usize = 128;
+        let values = self.iter().map(|(_, value)| value.len()).sum::<usize>();
+        ENTRY_BYTES + size_of_val(&self.0[..]) + values
+    }
+
     /// The labels whose names pass `keep`.
     pub fn filtered(&self, keep: impl Fn(&str) -> bool) -> Self {
         Self(self.0.iter().filter(|(name, _)| keep(name)).cloned().collect())

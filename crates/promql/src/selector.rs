@@ -47,15 +47,18 @@ impl Selector {
             pattern: Pattern::Exact(name.clone()),
             is_negated: false,
         });
-        let others = parsed.matchers.matchers.iter().map(|matcher| Matcher {
-            label: matcher.name.clone(),
-            pattern: match &matcher.op {
+        let mut matchers = Vec::from_iter(name);
+        for matcher in &parsed.matchers.matchers {
+            let pattern = match &matcher.op {
                 MatchOp::Equal | MatchOp::NotEqual => Pattern::Exact(matcher.value.clone()),
-                MatchOp::Re(regex) | MatchOp::NotRe(regex) => Pattern::Regex(regex.clone()),
-            },
-            is_negated: matches!(matcher.op, MatchOp::NotEqual | MatchOp::NotRe(_)),
-        });
-        Ok(Self { matchers: name.chain(others).collect() })
+                MatchOp::Re(regex) | MatchOp::NotRe(regex) => {
+                    Pattern::Regex(dot_matches_all(regex)?)
+                }
+            };
+            let is_negated = matches!(matcher.op, MatchOp::NotEqual | MatchOp::NotRe(_));
+            matchers.push(Matcher { label: matcher.name.clone(), pattern, is_negated });
+        }
+        Ok(Self { matchers })
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
@@ -68,13 +71,32 @@ impl Selector {
         self.matchers.iter().all(|matcher| matcher.label != label || matcher.accepts(value))
     }
 
-    /// The value that `label` must equal, if the selector gives one.
-    pub fn required_value(&self, label: &str) -> Option<&str> {
-        self.matchers.iter().find_map(|matcher| match &matcher.pattern {
-            Pattern::Exact(value) if matcher.label == label && !matcher.is_negated => {
-                Some(&**value)
-            }
+    /// Each label that must equal some value, with that value.
+    pub fn required_values(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.matchers.iter().filter_map(|matcher| match &matcher.pattern {
+            Pattern::Exact(value) if !matcher.is_negated => Some((&*matcher.label, &**value)),
             _ => None,
         })
     }
+
+    /// The value that `label` must equal, if the selector gives one.
+    pub fn required_value(&self, label: &str) -> Option<&str> {
+        self.required_values().find(|(name, _)| *name == label).map(|(_, value)| value)
+    }
+
+    /// The labels that `absent` gives its result: those whose only condition is an equality.
+    pub(crate) fn implied_labels(&self) -> Labels {
+        let is_single =
+            |name: &str| self.matchers.iter().filter(|it| it.label == name).count() == 1;
+        self.required_values().filter(|(name, _)| *name != METRIC_NAME && is_single(name)).collect()
+    }
+}
+
+/// In Prometheus a dot also matches a newline, which it does not in the parser's expressions.
+fn dot_matches_all(regex: &Regex) -> Result<Regex, Error> {
+    if !regex.as_str().contains('.') {
+        return Ok(regex.clone());
+    }
+    Regex::new(&format!("(?s){regex}"))
+        .map_err(|error| Error::Invalid(format!("parse error: {error}")))
 }

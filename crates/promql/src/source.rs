@@ -43,7 +43,7 @@ pub struct Selection<'a> {
 pub enum Statistic {
     /// Only the last sample matters, as in a plain selector.
     Last,
-    /// Only a counter's first and last samples matter, and those on each side of a reset.
+    /// A counter's running total matters.
     Increase,
     Minimum,
     Maximum,

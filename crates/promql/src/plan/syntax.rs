@@ -1,0 +1,86 @@
+//! Parses a query's text, after checking for what the parser itself would not survive.
+
+use std::sync::LazyLock;
+
+use promql_parser::parser::Expr;
+use promql_parser::util::{parse_duration, parse_str_radix};
+use regex::Regex;
+
+use crate::error::Error;
+
+pub(crate) const MAX_QUERY_BYTES: usize = 256 * 1024;
+/// The parser's tree is copied and dropped recursively, so its depth must fit on a thread's stack.
+pub(crate) const MAX_OPERATORS: usize = 500;
+/// Each regular expression can take megabytes to compile.
+pub(crate) const MAX_REGEXES: usize = 100;
+/// No time or duration is larger than this, about 300,000 years, so their sums cannot overflow.
+pub(crate) const MAX_TIME_MS: i64 = 10_000_000_000_000_000;
+
+/// Matches a string, a comment, a word or number, or a symbol.
+static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+    let quoted = r#""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`|#[^\r\n]*"#;
+    Regex::new(&format!(r"{quoted}|[0-9.]+[eE][+-]?[0-9]+|[0-9A-Za-z_.]+|[=!][=~]|\S"))
+        .expect("the pattern is valid")
+});
+
+pub(crate) fn parse_error(cause: impl std::fmt::Display) -> Error {
+    Error::Invalid(format!("parse error: {cause}"))
+}
+
+pub(super) fn too_large(limit: usize, what: &str) -> Error {
+    Error::Invalid(format!("the query is too large: it has over {limit} {what}"))
+}
+
+pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
+    if text.len() > MAX_QUERY_BYTES {
+        return Err(too_large(MAX_QUERY_BYTES, "bytes"));
+    }
+    let mut accepted = text.to_owned();
+    let mut operators = 0;
+    let mut regexes = 0;
+    let mut is_in_brackets = false;
+    let mut is_offset = false;
+    for found in TOKEN.find_iter(text).filter(|found| !found.as_str().starts_with('#')) {
+        let token = found.as_str().to_ascii_lowercase();
+        // The parser panics on a number of seconds that does not fit in a `Duration`.
+        if (is_in_brackets || is_offset) && parse_str_radix(&token).is_ok_and(is_out_of_range) {
+            return Err(parse_error("duration out of range"));
+        }
+        // Dashboards often fill in `offset 0s`, which the parser accepts only as `offset 0`.
+        if is_offset && matches!(&*token, "0ms" | "0s" | "0m" | "0h" | "0d" | "0w" | "0y") {
+            accepted.replace_range(found.range(), &format!("{:<1$}", "0", found.len()));
+        }
+        is_offset = token == "offset" || (is_offset && matches!(&*token, "+" | "-"));
+        match &*token {
+            "[" | "]" => is_in_brackets = token == "[",
+            "=~" | "!~" => regexes += 1,
+            "(" | "+" | "-" | "*" | "/" | "%" | "^" | "<" | ">" | "==" | "!=" | "and" | "or"
+            | "unless" | "atan2" => operators += 1,
+            _ => {}
+        }
+    }
+    if operators > MAX_OPERATORS {
+        return Err(too_large(MAX_OPERATORS, "operators and parentheses"));
+    }
+    if regexes > MAX_REGEXES {
+        return Err(too_large(MAX_REGEXES, "regular expressions"));
+    }
+    promql_parser::parser::parse(&accepted).map_err(parse_error)
+}
+
+fn is_out_of_range(seconds: f64) -> bool {
+    !(0.0..=(MAX_TIME_MS / 1000) as f64).contains(&seconds)
+}
+
+/// Reads a duration such as `1h30m`, or a number of seconds, in milliseconds.
+pub fn parse_duration_ms(text: &str) -> Option<i64> {
+    if text.parse().is_ok_and(is_out_of_range) {
+        return None;
+    }
+    milliseconds(parse_duration(text).ok()?).ok()
+}
+
+pub(super) fn milliseconds(duration: std::time::Duration) -> Result<i64, Error> {
+    let rounded = i64::try_from((duration.as_micros() + 500) / 1000).ok();
+    rounded.filter(|&ms| ms <= MAX_TIME_MS).ok_or_else(|| parse_error("duration out of range"))
+}

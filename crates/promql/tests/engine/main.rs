@@ -1,0 +1,11 @@
+//! Tests of the engine through its public interface.
+
+#![allow(clippy::unwrap_used)]
+
+mod language;
+mod limits;
+mod notation;
+mod promqltest;
+mod rollups;
+mod script;
+mod storage;
