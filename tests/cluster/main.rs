@@ -53,6 +53,7 @@ mod retention;
 mod sampling;
 mod scheduling;
 mod sensors;
+mod sessions;
 mod slow_thresholds;
 mod slurm;
 mod soak;

@@ -156,8 +156,8 @@ fn an_admin_cannot_hide_an_action_by_reusing_its_id() {
     );
 }
 
-/// Follows a link from `anthill open`, and returns the headers for the cookie and the booking key.
-fn sign_in(collector: &Cluster, link: &str) -> (String, String) {
+/// Follows a link from `anthill open`, and returns the headers for the cookie and the page key.
+pub(crate) fn sign_in(collector: &Cluster, link: &str) -> (String, String) {
     let code = link.trim().split_once("?code=").unwrap().1;
     let (_, response) = collector.http(&format!("GET /?code={code}"), "");
     let after = |start| response.split_once(start).unwrap().1.split([';', '\r']).next().unwrap();

@@ -137,12 +137,15 @@ impl Api {
             (are_all_upgraded || !list.is_empty())
                 && list.can_add(&credential, &settings, Timestamp::now())
         };
-        if !can_add || self.consensus.leader().is_none() {
+        if !can_add {
             return;
         }
-        let proposal = self.consensus.propose(Command::ListCredential(credential.into()), None);
-        if !matches!(timeout(LISTING_TIMEOUT, proposal).await, Ok(Ok(_))) {
-            tracing::debug!("a credential could not be listed yet");
+        // The proposal has a task of its own, so that it outlasts an election or a slow disk.
+        let consensus = self.consensus.clone();
+        let command = Command::ListCredential(credential.into());
+        let proposal = tokio::spawn(async move { consensus.propose(command, None).await });
+        if self.consensus.leader().is_some() {
+            let _ = timeout(LISTING_TIMEOUT, proposal).await;
         }
     }
 
