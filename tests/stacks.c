@@ -8,19 +8,28 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
 /* The empty statement after each call keeps the compiler from turning the call into a jump. */
 #define CALL(call) do { call; __asm__ volatile(""); } while (0)
 #define FUNCTION __attribute__((noinline)) void
-#define BURN(seconds)                                                             \
-    for (double until = now(CLOCK_THREAD_CPUTIME_ID) + (seconds); now(CLOCK_THREAD_CPUTIME_ID) < until;) \
+#define BURN(seconds)                                                     \
+    for (double until = cpu_seconds() + (seconds); cpu_seconds() < until;) \
         for (volatile int n = 0; n < 100000; n++)
 
-static double now(clockid_t clock) {
+/* Reading CLOCK_THREAD_CPUTIME_ID instead would make the kernel end an expired time slice there. On
+ * a busy machine, the thread would then often be found waiting in that call. */
+static double cpu_seconds(void) {
+    struct rusage used;
+    getrusage(RUSAGE_THREAD, &used);
+    return used.ru_utime.tv_sec + used.ru_stime.tv_sec + (used.ru_utime.tv_usec + used.ru_stime.tv_usec) / 1e6;
+}
+
+static double now(void) {
     struct timespec time;
-    clock_gettime(clock, &time);
+    clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
@@ -51,7 +60,7 @@ FUNCTION synchronise(double seconds) { CALL(MPI_Barrier(seconds)); }
 FUNCTION write_log(double seconds) {
     static const char record[512];
     int fd = open("records", O_WRONLY | O_CREAT | O_DSYNC, 0600);
-    for (double until = now(CLOCK_MONOTONIC) + seconds; now(CLOCK_MONOTONIC) < until; usleep(200))
+    for (double until = now() + seconds; now() < until; usleep(200))
         if (write(fd, record, sizeof record) < 0) exit(1);
     close(fd);
 }
