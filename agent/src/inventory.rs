@@ -65,16 +65,21 @@ fn disk_id(agent_dir: &Path) -> disk::Result<RandomId> {
     Ok(id)
 }
 
+/// The kernel's id for this boot of the machine.
+pub(crate) fn boot_id() -> disk::Result<String> {
+    let path = Path::new("/proc/sys/kernel/random/boot_id");
+    Ok(fs::read_to_string(path).at(path)?.trim().to_owned())
+}
+
 pub(crate) fn collect(
     config: &Config,
     slots: &SlotMap,
     containment: ContainmentTier,
 ) -> disk::Result<Inventory> {
     let disk = disk_id(&config.dir)?;
-    let boot_id = Path::new("/proc/sys/kernel/random/boot_id");
     Ok(Inventory {
         disk,
-        boot: fs::read_to_string(boot_id).at(boot_id)?.trim().to_owned(),
+        boot: boot_id()?,
         offered_cpus: config.allocatable.cpus,
         offered_memory_bytes: config.allocatable.memory_bytes,
         numa_cpus: slots.numa_cpus(),

@@ -49,7 +49,7 @@ pub(super) struct ClockSteps {
 impl ClockSteps {
     pub(super) fn open(agent_dir: &Path) -> Arc<Self> {
         let path = agent_dir.join("clock");
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let boot = crate::inventory::boot_id().unwrap_or_default();
         let saved: Option<Saved> =
             state_file::load_or_default(&path, "earlier steps of the clock are forgotten");
         let saved = saved.filter(|saved| saved.boot == boot);
