@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anthill_protocol::api::search::JobFilter;
-use anthill_protocol::api::usage::{Grouping, UsageOrder, UsagePeriod};
+use anthill_protocol::api::usage::{Groupings, UsageOrder, UsagePeriod};
 use anthill_protocol::job::JobState;
 use anthill_protocol::{JobId, Name};
 use clap::{Args, Subcommand};
@@ -16,6 +16,11 @@ use super::parse_instant;
 pub(crate) enum HistoryCommand {
     /// Summarise the resources that jobs were allocated and used
     Usage(UsageOptions),
+    /// List the functions and libraries in which the cluster's jobs spent the most CPU time; for
+    /// admins
+    Hotspots(HotspotOptions),
+    /// Print your weekly digest for the last complete week, as it would be sent by e-mail
+    Digest,
     /// Import finished jobs from another system, or the configuration of a Slurm cluster
     #[command(subcommand)]
     Import(Import),
@@ -55,6 +60,9 @@ pub(crate) struct JobSearch {
     /// Only jobs in this state, such as failed
     #[arg(long, value_parser = parse_variant::<JobState>)]
     pub(crate) state: Option<JobState>,
+    /// Only finished jobs that have this finding, such as idle_cpus, or with `any`, some finding
+    #[arg(long, value_name = "KIND")]
+    pub(crate) finding: Option<String>,
     /// Only jobs that have run on this node
     #[arg(long, value_name = "NAME")]
     node: Option<Name>,
@@ -76,6 +84,7 @@ impl From<JobSearch> for JobFilter {
             owners: OwnerFilter { user, account, partition },
             name,
             state,
+            finding,
             node,
             from,
             to,
@@ -88,6 +97,7 @@ impl From<JobSearch> for JobFilter {
             partition,
             name,
             state,
+            finding,
             node,
             from,
             to,
@@ -97,25 +107,64 @@ impl From<JobSearch> for JobFilter {
     }
 }
 
+/// The period and the jobs that a report covers.
 #[derive(Args)]
-pub(crate) struct UsageOptions {
-    /// What to group by: user, account, association (a user in an account), partition, node or job
-    #[arg(long, default_value = "user", value_parser = parse_variant::<Grouping>)]
-    pub(crate) by: Grouping,
+pub(crate) struct UsageScope {
     /// The start of the period, such as 2027, 2027-03 or -30d [default: the first job's start]
     #[arg(long, value_name = "T", allow_hyphen_values = true)]
     pub(crate) from: Option<String>,
     /// The end of the period, exclusive [default: now]
     #[arg(long, value_name = "T", allow_hyphen_values = true)]
     pub(crate) to: Option<String>,
-    /// Print a row for each day, or for each month
-    #[arg(long, value_name = "day|month", value_parser = parse_variant::<UsagePeriod>)]
-    pub(crate) every: Option<UsagePeriod>,
-    /// The time zone of --every, --from and --to, such as Europe/Berlin [default: yours]
+    /// The time zone of dates, days and months, such as Europe/Berlin [default: yours]
     #[arg(long, value_name = "NAME")]
     pub(crate) zone: Option<String>,
     #[command(flatten)]
     pub(crate) owners: OwnerFilter,
+    /// Only finished jobs that have this finding, such as idle_cpus, or with `any`, some finding
+    #[arg(long, value_name = "KIND")]
+    pub(crate) finding: Option<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct HotspotOptions {
+    #[command(flatten)]
+    pub(crate) scope: UsageScope,
+    /// How many functions, and how many libraries, to print [default: 20]
+    #[arg(long, value_name = "N")]
+    pub(crate) top: Option<usize>,
+}
+
+#[derive(Args)]
+pub(crate) struct ReportOptions {
+    /// The job whose profile to write
+    #[arg(required_unless_present = "month")]
+    #[arg(conflicts_with_all = ["month", "zone", "user", "account", "partition"])]
+    pub(crate) id: Option<JobId>,
+    /// Report on a month's usage instead: 2027-03, march, last or this
+    #[arg(long, value_name = "MONTH", num_args = 0..=1, default_missing_value = "last")]
+    pub(crate) month: Option<String>,
+    /// The time zone of the month, such as Europe/Berlin [default: yours]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) zone: Option<String>,
+    #[command(flatten)]
+    pub(crate) owners: OwnerFilter,
+    /// The file to write, or - for standard output [default: job-ID.html or usage-MONTH.html]
+    #[arg(short, long, value_name = "FILE")]
+    pub(crate) output: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct UsageOptions {
+    /// What to group by: user, account, association (a user in an account), partition, node, job,
+    /// name, application or finding, or two of those, as in user,application
+    #[arg(long, value_name = "KEY[,KEY]", default_value = "user")]
+    pub(crate) by: Groupings,
+    /// Print a row for each day, or for each month
+    #[arg(long, value_name = "day|month", value_parser = parse_variant::<UsagePeriod>)]
+    pub(crate) every: Option<UsagePeriod>,
+    #[command(flatten)]
+    pub(crate) scope: UsageScope,
     /// What to sort by: key, allocated or wasted
     #[arg(long, default_value = "key", value_parser = parse_variant::<UsageOrder>)]
     pub(crate) sort: UsageOrder,

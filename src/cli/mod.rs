@@ -240,13 +240,8 @@ pub(crate) enum UserCommand {
         #[arg(long)]
         print: bool,
     },
-    /// Write a job's profile as one HTML file that opens offline
-    Report {
-        id: JobId,
-        /// The file to write, or - for standard output [default: job-ID.html]
-        #[arg(short, long, value_name = "FILE")]
-        output: Option<PathBuf>,
-    },
+    /// Write a job's profile, or a month's usage, as one HTML file that opens offline
+    Report(history::ReportOptions),
     /// Print a token for the HTTP API, or list or revoke tokens and sessions
     #[command(args_conflicts_with_subcommands = true)]
     Token {

@@ -69,9 +69,23 @@ pub(super) fn ids(first: JobId, last: JobId, count: usize) -> String {
     format!("{first}..{} ({count})", last.index().unwrap_or(0))
 }
 
+/// Lists the kinds of finding that any of the jobs has. A dash means that they are not known.
+fn findings(jobs: &[&JobView]) -> String {
+    let mut kinds: Vec<&str> = Vec::new();
+    for label in jobs.iter().flat_map(|job| job.finding_labels.iter().flatten()) {
+        if !kinds.contains(&&*label.kind) {
+            kinds.push(&label.kind);
+        }
+    }
+    if kinds.is_empty() && jobs.iter().all(|job| job.finding_labels.is_some()) {
+        return "none".into();
+    }
+    output::list(kinds)
+}
+
 /// Formats one table line. A line for several tasks shows all their nodes, the longest time and the
 /// highest peak.
-fn line(jobs: Vec<&JobView>) -> Vec<String> {
+fn line(jobs: Vec<&JobView>, has_findings: bool) -> Vec<String> {
     let job = jobs[0];
     let start = job.expected_start_at.map(|at| format!("; should start by {}", local_time(at)));
     let common_reason =
@@ -79,7 +93,7 @@ fn line(jobs: Vec<&JobView>) -> Vec<String> {
     let nodes: BTreeSet<&Name> = jobs.iter().flat_map(|job| &job.nodes).collect();
     let elapsed = jobs.iter().filter_map(|job| job.elapsed_seconds).reduce(f64::max);
     let peak = jobs.iter().filter_map(|job| job.usage.memory_peak_bytes).max();
-    vec![
+    let mut cells = vec![
         ids(job.id, jobs[jobs.len() - 1].id, jobs.len()),
         format_name(&job.name, 40),
         job.user.clone(),
@@ -89,26 +103,38 @@ fn line(jobs: Vec<&JobView>) -> Vec<String> {
         job.cpus().to_string(),
         or_dash(elapsed.map(format_duration)),
         or_dash(peak.map(format_size)),
-        common_reason
-            .map(|reason| reason + start.as_deref().unwrap_or_default())
-            .unwrap_or_default(),
-    ]
+    ];
+    cells.extend(has_findings.then(|| findings(&jobs)));
+    let reason = common_reason.map(|reason| reason + start.as_deref().unwrap_or_default());
+    cells.push(reason.unwrap_or_default());
+    cells
+}
+
+fn csv_row(job: &JobView) -> serde_json::Value {
+    let mut row = serde_json::json!(job);
+    row["findings"] = job.finding_labels.as_ref().map(|_| findings(&[job])).into();
+    row
 }
 
 fn print(jobs: &[JobView], format: Format, folding: Folding) -> Result<()> {
     match format {
         Format::Json => output::json(&jobs),
-        Format::Csv => output::csv(CSV_COLUMNS, jobs),
-        Format::Table => output::table(
-            "ID NAME USER PARTITION STATE NODES CPUS TIME MEMORY REASON",
-            fold(jobs, folding).into_iter().map(line),
-        ),
+        Format::Csv => output::csv(&format!("{CSV_COLUMNS} findings"), jobs.iter().map(csv_row)),
+        Format::Table => {
+            let has_findings = jobs.iter().any(|job| job.finding_labels.is_some());
+            let findings = if has_findings { " FINDINGS" } else { "" };
+            output::table(
+                &format!("ID NAME USER PARTITION STATE NODES CPUS TIME MEMORY{findings} REASON"),
+                fold(jobs, folding).into_iter().map(|jobs| line(jobs, has_findings)),
+            )
+        }
     }
 }
 
 pub(super) async fn list(client: &Client, filter: JobFilter, format: Format) -> Result<()> {
     let folding = match (filter.array, filter.state) {
         (Some(_), _) => Folding::None,
+        _ if filter.finding.is_some() => Folding::None,
         // A user who filters by state, such as failed, wants to see each finished task.
         (None, Some(_)) => Folding::Waiting,
         (None, None) => Folding::WaitingAndFinished,

@@ -7,6 +7,7 @@ mod budgets;
 mod clustercockpit;
 mod demo;
 mod doctor;
+mod hotspots;
 mod import_sacct;
 mod import_slurm_conf;
 mod jobs;
@@ -18,6 +19,7 @@ mod priority;
 mod profile;
 mod qos;
 mod query;
+mod report;
 mod reservations;
 mod rule_diff;
 pub(crate) mod rules;
@@ -88,6 +90,8 @@ pub(crate) async fn history(
     };
     match command {
         HistoryCommand::Usage(options) => usage::usage(client, options, formats.1).await,
+        HistoryCommand::Hotspots(options) => hotspots::hotspots(client, options, formats.0).await,
+        HistoryCommand::Digest => usage::digest(client, formats.0).await,
         HistoryCommand::Import(Import::Clustercockpit { dir }) => {
             clustercockpit::import(client, &dir, formats.0).await
         }
@@ -133,12 +137,16 @@ pub(crate) async fn run(
         command,
         Wait { .. }
             | Logs { .. }
-            | Jobs(JobSearch { all: true, .. } | JobSearch { state: Some(_), .. })
+            | Jobs(
+                JobSearch { all: true, .. }
+                    | JobSearch { state: Some(_), .. }
+                    | JobSearch { finding: Some(_), .. }
+            )
             | Job { .. }
             | Profile(_)
             | Stacks { .. }
             | Query(_)
-            | Report { .. }
+            | Report(_)
     );
     let _lease = if reads_history { lease_existing_cluster(client).await? } else { None };
     let local = || {
@@ -196,7 +204,7 @@ pub(crate) async fn run(
         Stacks { id } => stacks::stacks(client, id, format).await?,
         Query(query) => query::query(client, query, format).await?,
         Open { id, print } => web_access::open(client, id, print, format).await?,
-        Report { id, output } => web_access::report(client, id, output).await?,
+        Report(options) => report::report(client, options).await?,
         Token { lifetime_seconds, admin, name, command: None } => {
             web_access::token(client, lifetime_seconds, admin, name, format).await?
         }

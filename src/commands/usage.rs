@@ -1,53 +1,60 @@
-//! The `usage` command, which prints or exports usage statistics.
+//! The `usage` command, which prints or exports usage statistics, and the `digest` command.
 
 use std::io::IsTerminal;
 use std::path::Path;
 
 use anthill_client::client::Client;
-use anthill_client::terminal::output::{self, or_dash};
+use anthill_client::terminal::output::{self, Format, or_dash};
 use anthill_formats::export::{self, UsageFormat};
-use anthill_protocol::api::usage::{Grouping, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::api::usage::{Grouping, Groupings, UsageQuery, UsageReport, UsageRow};
 use anthill_protocol::rpc::request::Request;
 use anthill_protocol::units::{self, format_duration, format_hours, format_size};
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use jiff::Timestamp;
-use jiff::tz::TimeZone;
 
 use crate::cli::FormatArg;
-use crate::cli::history::{OwnerFilter, UsageOptions};
+use crate::cli::history::{OwnerFilter, UsageOptions, UsageScope};
 
 fn table(report: &UsageReport, query: &UsageQuery) -> Result<Vec<u8>> {
+    let by = query.groupings();
+    let percent = |share: Option<f64>| or_dash(share.map(|it| format!("{:.1}%", 100.0 * it)));
     let line = |row: &UsageRow| {
-        let key = row.job.as_ref().map_or(row.key.clone(), |job| {
-            format!("{} {}", row.key, units::format_name(&job.name, 30))
+        let keys = by.iter().map(|grouping| match (grouping, &row.job) {
+            (Grouping::Job, Some(job)) => {
+                format!("{} {}", row.key_for(grouping), units::format_name(&job.name, 30))
+            }
+            // The total has only one key.
+            _ if grouping != by.0 && row.keys.is_empty() => String::new(),
+            _ => units::format_name(row.key_for(grouping), 80),
         });
         let cells = [
-            key,
             row.jobs.to_string(),
             format_hours(row.cpu_seconds_allocated),
             or_dash(row.cpu_seconds.map(format_hours)),
             or_dash(row.cpu_seconds_wasted.map(format_hours)),
-            or_dash(row.utilization.map(|share| format!("{:.1}%", 100.0 * share))),
+            percent(row.efficiency),
             or_dash(row.memory_peak_bytes.map(format_size)),
             format_hours(row.gpu_seconds_allocated),
             or_dash(row.mean_wait_seconds.map(format_duration)),
+            percent(row.utilization),
         ];
-        row.period.iter().cloned().chain(cells).collect()
+        row.period.iter().cloned().chain(keys).chain(cells).collect()
     };
-    let by = format!("{:?}", query.by).to_ascii_uppercase();
     let names = [
-        &*by,
         "JOBS",
         "CORE-HOURS",
         "USED",
         "WASTED",
-        "UTILISATION",
+        "EFFICIENCY",
         "PEAK MEMORY",
         "GPU-HOURS",
         "MEAN WAIT",
+        "OF CAPACITY",
     ];
-    let header = query.every.map(|_| "PERIOD").into_iter().chain(names).map(Into::into).collect();
+    let keys = by.iter().map(|grouping| grouping.to_string().to_ascii_uppercase());
+    let period = query.every.map(|_| String::from("PERIOD"));
+    let header = period.into_iter().chain(keys).chain(names.map(String::from)).collect();
     let total = report.totals.iter().filter(|_| query.every.is_none() && report.rows.len() > 1);
     let mut text = Vec::new();
     output::aligned(
@@ -57,43 +64,33 @@ fn table(report: &UsageReport, query: &UsageQuery) -> Result<Vec<u8>> {
     Ok(text)
 }
 
-pub(super) async fn usage(
-    client: &Client,
-    options: UsageOptions,
-    format: Option<FormatArg>,
-) -> Result<()> {
-    let UsageOptions {
-        by,
-        from,
-        to,
-        every,
-        zone,
-        owners: OwnerFilter { user, account, partition },
-        sort,
-        top,
-        output,
-    } = options;
-    let own_zone = || TimeZone::system().iana_name().map(Into::into).or(std::env::var("TZ").ok());
-    let zone = zone.or_else(|| own_zone().filter(|name| units::parse_zone(Some(name)).is_ok()));
+/// Builds a query that has only a period and filters.
+pub(super) fn scope_query(scope: UsageScope) -> Result<UsageQuery> {
+    let UsageScope { from, to, zone, owners: OwnerFilter { user, account, partition }, finding } =
+        scope;
+    let zone = zone.or_else(units::own_zone_name);
     let now = Timestamp::now()
         .to_zoned_datetime(units::parse_zone(zone.as_deref()).context("for --zone")?);
     let instant =
         |text: Option<String>| text.map(|text| units::parse_instant(&text, &now)).transpose();
     let from = instant(from).context("for --from")?;
     let to = instant(to).context("for --to")?;
-    let mut query = UsageQuery {
-        by,
-        from,
-        to,
-        every,
-        zone,
-        user,
-        account,
-        partition,
-        sort,
-        top,
-        ..UsageQuery::default()
-    };
+    Ok(UsageQuery { from, to, zone, user, account, partition, finding, ..UsageQuery::default() })
+}
+
+pub(super) async fn digest(client: &Client, format: Format) -> Result<()> {
+    let text: String = client.request(Request::WeeklyDigest).await?;
+    let lines = Vec::from_iter(text.lines().map(export::printable));
+    output::single(format, "text", lines.join("\n"))
+}
+
+pub(super) async fn usage(
+    client: &Client,
+    options: UsageOptions,
+    format: Option<FormatArg>,
+) -> Result<()> {
+    let UsageOptions { by: Groupings(by, then_by), every, scope, sort, top, output } = options;
+    let mut query = UsageQuery { by, then_by, every, sort, top, ..scope_query(scope)? };
 
     let extension = output.as_deref().and_then(|path| path.extension()?.to_str());
     let format = format.or_else(|| match extension {
@@ -120,13 +117,13 @@ pub(super) async fn usage(
     let report =
         export::fetch_all_usage(query.clone(), |query| client.request(Request::Usage(query)))
             .await?;
-    let jobs: u64 = report.totals.iter().map(|total| total.jobs).sum();
-    let shown = report.rows.len() as u64;
-    if query.by == Grouping::Job && query.top.is_none() && shown < jobs {
-        output::note(format_args!("These are the first {shown} of {jobs} rows; --top shows more."));
+    if query.top.is_none() && report.omitted_rows > 0 {
+        let shown = report.rows.len() as u64;
+        let all = shown + report.omitted_rows;
+        output::note(format_args!("These are the first {shown} of {all} rows; --top shows more."));
     }
     let bytes = match format {
-        Some(format) => export::usage(&report, query.by, format)?,
+        Some(format) => export::usage(&report, query.groupings(), format)?,
         None => table(&report, &query)?,
     };
     output::save(path, &bytes)

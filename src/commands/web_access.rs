@@ -1,12 +1,10 @@
-//! The `open`, `report` and `token` commands, which give access to the web pages and the API.
+//! The `open` and `token` commands, which give access to the web pages and the API.
 
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anthill_client::client::Client;
 use anthill_client::terminal::output::{self, Format, local_time, note, or_dash};
 use anthill_protocol::api::credentials::{CredentialView, full_list_warning};
-use anthill_protocol::api::profile::Profile;
 use anthill_protocol::rpc::request::{Request, Revocation};
 use anthill_protocol::{Address, DEFAULT_PORT, JobId};
 use anyhow::{Result, ensure};
@@ -79,14 +77,6 @@ pub(super) async fn open(
         }
     }
     Ok(())
-}
-
-pub(super) async fn report(client: &Client, id: JobId, path: Option<PathBuf>) -> Result<()> {
-    let profile: Box<Profile> = client.request(Request::Profile(id, None)).await?;
-    let stacks = |selection| client.request(Request::StackReport { job: id, selection });
-    let page =
-        anthill_web::report(*profile, client.request(Request::ArrayTasks(id)), stacks).await?;
-    output::save(&path.unwrap_or_else(|| format!("job-{id}.html").into()), page.as_bytes())
 }
 
 pub(super) async fn token(

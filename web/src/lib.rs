@@ -34,6 +34,7 @@ use server::state::{AppState, Session};
 use server::{assets, auth, connections, error, plain_http, response_limits};
 
 pub use pages::job::report;
+pub use pages::monthly_report::MonthlyReport;
 pub use server::auth::Proxy;
 pub use server::https::{Https, HttpsError};
 pub use server::openid::{OpenId, OpenIdConfig, OpenIdConfigError};

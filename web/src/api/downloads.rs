@@ -5,7 +5,9 @@ use anthill_formats::export::{self, UsageFormat};
 use anthill_protocol::JobId;
 use anthill_protocol::api::import::ImportOutcome;
 use anthill_protocol::api::profile::{Profile, Series};
-use anthill_protocol::api::usage::{Grouping, UsageOrder, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::api::usage::{
+    Grouping, Hotspots, UsageOrder, UsageQuery, UsageReport, UsageRow,
+};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::rpc::request::{Query, Request};
 use anthill_protocol::rpc::validation::MAX_TOP_ROWS;
@@ -20,8 +22,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{ApiBuilder, NoInput, series};
+use crate::pages::monthly_report::MonthlyReport;
 use crate::server::error::HttpError;
-use crate::server::parameters::{self, UsageParameters, period};
+use crate::server::parameters::{self, HotspotParameters, UsageParameters, period};
 use crate::server::state::Session;
 
 pub(super) const JSON: &str = "application/json";
@@ -38,12 +41,13 @@ pub(super) fn download(name: &str, kind: &str, body: impl IntoResponse) -> Respo
 /// Fetches a complete usage report. A file cannot say that it is truncated, so without `top` it has
 /// every row, or the request is rejected.
 async fn complete_usage(session: &Session, query: UsageQuery) -> Result<UsageReport, HttpError> {
-    let ranks_all_jobs =
-        query.by == Grouping::Job && query.sort != UsageOrder::Key && query.top.is_none();
+    let ranks_all_jobs = query.groupings().contains(Grouping::Job)
+        && query.sort != UsageOrder::Key
+        && query.top.is_none();
     let query = UsageQuery { top: query.top.or(ranks_all_jobs.then_some(MAX_TOP_ROWS)), ..query };
     let report =
         export::fetch_all_usage(query, |query| session.request(Request::Usage(query))).await?;
-    let rows: u64 = report.totals.iter().map(|total| total.jobs).sum();
+    let rows = report.rows.len() as u64 + report.omitted_rows;
     if ranks_all_jobs && rows > MAX_TOP_ROWS as u64 {
         return Err(HttpError::bad_request(format!(
             "the result has {rows} rows, and at most {MAX_TOP_ROWS} can be ranked; give `top`, \
@@ -61,7 +65,7 @@ async fn usage(
     let format = parameters.format.unwrap_or(UsageFormat::Json);
     let query = parameters.query()?;
     let query = if format == UsageFormat::Swf { export::for_trace(query) } else { query };
-    let by = query.by;
+    let by = query.groupings();
     let report = complete_usage(&session, query).await?;
     let bytes = run_blocking(move || export::usage(&report, by, format)).await?;
     Ok(match format {
@@ -70,6 +74,16 @@ async fn usage(
         UsageFormat::Parquet => download("usage.parquet", PARQUET, bytes),
         UsageFormat::Swf => download("usage.swf", TEXT, bytes),
     })
+}
+
+async fn monthly_report(
+    session: Extension<Session>,
+    RawQuery(query): RawQuery,
+) -> Result<Response, HttpError> {
+    let asked: MonthlyReport = parameters::read(query.as_deref())?;
+    let usage = |query| session.request(Request::Usage(query));
+    let (name, page) = asked.render(session.state.bridge.cluster().as_str(), usage).await?;
+    Ok(download(&name, "text/html", page))
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -155,8 +169,23 @@ pub(super) fn with_kinds(mut responses: Value, kinds: &[&str]) -> Value {
 }
 
 pub(super) fn routes(api: &mut ApiBuilder) {
+    let html_file = || with_kinds(json!({"200": {"description": "The file"}}), &["text/html"]);
     let responses = with_kinds(api.json_responses::<Vec<UsageRow>>(), &[CSV, PARQUET, TEXT]);
     api.route::<UsageParameters>("GET /usage", "Usage statistics", responses, get(usage));
+    api.json_route::<HotspotParameters, Hotspots>(
+        "GET /usage/hotspots",
+        "The functions and libraries with the most CPU time, for admins",
+        |_, asked| Ok(Request::Hotspots(asked.query()?)),
+    );
+    api.text_route::<NoInput>("GET /usage/digest", "Your digest of the last week", |_, _| {
+        Ok(Request::WeeklyDigest)
+    });
+    api.route::<MonthlyReport>(
+        "GET /usage/report",
+        "A month's usage as one file",
+        html_file(),
+        get(monthly_report),
+    );
     let responses = with_kinds(api.json_responses::<Vec<Series>>(), &[CSV]);
     api.route::<DataParameters>(
         "GET /jobs/{id}/data",
@@ -164,11 +193,10 @@ pub(super) fn routes(api: &mut ApiBuilder) {
         responses,
         get(data),
     );
-    let responses = with_kinds(json!({"200": {"description": "The file"}}), &["text/html"]);
     api.route::<NoInput>(
         "GET /jobs/{id}/report",
         "A job's page as one file",
-        responses,
+        html_file(),
         get(report),
     );
     let responses = api.json_responses::<ArchivedJob>();

@@ -3,7 +3,6 @@
 use std::borrow::Borrow;
 use std::fmt::Display;
 
-use anthill_protocol::api::usage::UsageRow;
 use anthill_protocol::api::view::NodeView;
 use anthill_protocol::job::stacks::Activity;
 use anthill_protocol::units::{format_duration, format_hours, format_size};
@@ -54,12 +53,15 @@ pub(crate) fn hours(seconds: impl Borrow<Option<f64>>) -> String {
     seconds.borrow().map_or(UNKNOWN.into(), format_hours)
 }
 
-/// Returns the fraction of the allocated CPU time that was used.
-pub(crate) fn efficiency(row: &UsageRow) -> Option<f64> {
-    row.cpu_seconds
-        .zip(row.cpu_seconds_wasted)
-        .map(|(used, wasted)| used / (used + wasted))
-        .filter(|share| share.is_finite())
+/// Names a kind of finding, or one figure of its evidence, so that `idle_cpus` becomes `idle CPUs`.
+pub(crate) fn term(name: &str) -> String {
+    let words = name.split('_').map(|word| match word {
+        "io" => "I/O".into(),
+        "python" => "Python".into(),
+        "mpi" => "MPI".into(),
+        _ => word.replace("cpu", "CPU").replace("gpu", "GPU"),
+    });
+    words.collect::<Vec<_>>().join(" ")
 }
 
 /// Formats one figure of a finding's evidence, in the unit that its name ends with.
@@ -72,14 +74,7 @@ pub(crate) fn figure(name: &str, value: &f64) -> String {
         Some((name, "seconds")) => (name, format_duration(*value)),
         _ => (name, ((value * 100.0).round() / 100.0).to_string()),
     };
-    format!(
-        "{} {value}",
-        spaced(name)
-            .replace("cpu", "CPU")
-            .replace("gpu", "GPU")
-            .replace("mpi", "MPI")
-            .replace("io ", "I/O ")
-    )
+    format!("{} {value}", term(name))
 }
 
 /// Returns how busy a node is, as a percentage of the CPUs that it offers.

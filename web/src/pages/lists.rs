@@ -15,6 +15,7 @@ use axum::extract::{Path, RawQuery};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::form::{FilterForm, FormPageResult};
 use super::pager::{self, Pager};
 use super::{Frame, PageResult, Tile, format, render, usage};
 use crate::server::parameters::{self, SearchParameters};
@@ -40,33 +41,46 @@ pub(super) const STATES: [JobState; 10] = [
 #[template(path = "jobs.html")]
 struct SearchPage {
     frame: Frame,
+    form: FilterForm,
     search: SearchParameters,
+    finding_kinds: Vec<String>,
     jobs: Vec<JobView>,
     /// The query string of the first page. `older` is that of the next page.
     newest: Option<String>,
     older: Option<String>,
 }
 
-pub(super) async fn search(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
-    let search: SearchParameters = parameters::read(query.as_deref())?;
+pub(super) async fn search(session: Extension<Session>, mut form: FilterForm) -> FormPageResult {
+    let search: SearchParameters = form.read();
+    let [from, to] = form.period(None);
     let size = search.limit.unwrap_or(JOBS_PER_PAGE).clamp(1, MAX_JOBS_PER_PAGE - 1);
-    // An array's tasks differ in state and node, so list them separately when filtering by those,
-    // or by the array.
-    let folds_arrays = search.state.is_none() && search.node.is_none() && search.array.is_none();
+    // An array's tasks differ in state, node and findings, so list them separately when filtering
+    // by those, or by the array.
+    let folds_arrays = search.state.is_none()
+        && search.node.is_none()
+        && search.finding.is_none()
+        && search.array.is_none();
     let filter = JobFilter {
         all: true,
+        from,
+        to,
         limit: Some(size + 1),
         is_live: true,
         folds_arrays,
         ..search.clone().filter()?
     };
-    let mut jobs: Vec<JobView> = session.request(Request::Jobs(filter)).await?;
-    let from = |before| parameters::written(&SearchParameters { before, ..search.clone() });
-    let older = jobs.get(size).map(|_| from(Some(jobs[size - 1].id)));
+    let mut jobs: Vec<JobView> =
+        form.request(&session, Request::Jobs(filter)).await?.unwrap_or_default();
+    let link = |before| form.link(&SearchParameters { before, ..search.clone() });
+    let older = jobs.get(size).map(|_| link(Some(jobs[size - 1].id)));
     jobs.truncate(size);
-    let newest = search.before.map(|_| from(None));
-    let is_live = search.before.is_none();
-    render(SearchPage { frame: session.frame("Jobs", is_live), search, jobs, newest, older })
+    let newest = search.before.map(|_| link(None));
+    let frame = session.frame("Jobs", search.before.is_none() && form.is_valid());
+    let finding_kinds = usage::finding_kinds(&session).await?;
+    Ok((
+        form.status(),
+        render(SearchPage { frame, form, search, finding_kinds, jobs, newest, older })?,
+    ))
 }
 
 /// The page number within each of the queue's two lists.

@@ -9,9 +9,11 @@ mod comparison;
 pub(crate) mod error;
 mod form;
 mod format;
+mod hotspots;
 pub(crate) mod job;
 mod job_actions;
 mod lists;
+pub(crate) mod monthly_report;
 mod node;
 mod pager;
 mod selection;
@@ -48,6 +50,7 @@ pub(crate) fn routes() -> Router {
         .route("/alerts", get(alerts::page))
         .route("/budgets", get(budgets::page))
         .route("/usage", get(usage::page))
+        .route("/usage/hotspots", get(hotspots::page))
 }
 
 fn render(page: impl Template) -> PageResult {

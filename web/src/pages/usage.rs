@@ -1,41 +1,143 @@
 //! The page of usage statistics.
 
+use anthill_protocol::api::profile::{Script, ScriptType};
+use anthill_protocol::api::search::ANY_FINDING;
 use anthill_protocol::api::usage::{
-    Grouping, UsageOrder, UsagePeriod, UsageQuery, UsageReport, UsageRow,
+    Grouping, Groupings, UsageOrder, UsageQuery, UsageReport, UsageRow,
 };
-use anthill_protocol::rpc::request::Request;
+use anthill_protocol::rpc::request::{ApiError, Request};
 use askama::Template;
 use axum::Extension;
-use axum::extract::RawQuery;
+use jiff::{Timestamp, ToSpan};
 
-use super::{Frame, PageResult, Tile, format, render};
-use crate::server::parameters::{self, UsageParameters};
+use super::form::{FilterForm, FormPageResult};
+use super::{Frame, Tile, format, render};
+use crate::server::parameters::{SearchParameters, UsageParameters};
 use crate::server::state::Session;
 
 const SHOWN_ROWS: usize = 500;
 const MAX_WASTEFUL_ROWS: usize = 5;
-const GROUPINGS: [(Grouping, &str); 6] = [
-    (Grouping::User, "user"),
-    (Grouping::Account, "account"),
-    (Grouping::Association, "association"),
-    (Grouping::Partition, "partition"),
-    (Grouping::Node, "node"),
-    (Grouping::Job, "job"),
+const OFFERED_MONTHS: usize = 24;
+/// The reports that answer the most common questions, each with its title, keys and order.
+const VIEWS: [(&str, Groupings, UsageOrder); 4] = [
+    ("By user", Groupings(Grouping::User, None), UsageOrder::Allocated),
+    ("By application", Groupings(Grouping::Application, None), UsageOrder::Allocated),
+    ("Wasted, by finding", Groupings(Grouping::Finding, None), UsageOrder::Wasted),
+    ("Who needs help", WHO_NEEDS_HELP, UsageOrder::Wasted),
 ];
+pub(super) const WHO_NEEDS_HELP: Groupings = Groupings(Grouping::User, Some(Grouping::Finding));
 
 #[derive(Template)]
 #[template(path = "usage.html")]
 struct UsagePage {
     frame: Frame,
+    form: FilterForm,
     asked: UsageParameters,
-    tiles: [Tile; 4],
+    finding_kinds: Vec<String>,
+    /// The report and what follows from it are empty if the form has an error.
     report: UsageReport,
+    tiles: [Tile; 4],
     wasteful: Vec<UsageRow>,
 }
 
+/// The kinds of finding that a form's filter offers.
+pub(super) async fn finding_kinds(session: &Session) -> Result<Vec<String>, ApiError> {
+    let scripts: Vec<Script> = session.request(Request::Scripts).await?;
+    let findings = scripts.into_iter().filter(|script| script.r#type == ScriptType::Finding);
+    let mut kinds = Vec::from_iter(findings.map(|script| script.kind));
+    kinds.sort();
+    Ok(kinds)
+}
+
+/// A row's key for one grouping, as pages show it.
+pub(super) fn key_text(row: &UsageRow, by: Grouping) -> String {
+    match (by, &row.job) {
+        (Grouping::Job, Some(job)) => format!("{} {}", row.key_for(by), job.name),
+        (Grouping::Finding, _) => format::term(row.key_for(by)),
+        _ => row.key_for(by).into(),
+    }
+}
+
 impl UsagePage {
-    fn grouping(&self) -> &'static str {
-        GROUPINGS.iter().find(|(by, _)| *by == self.asked.by).map_or("", |(_, name)| name)
+    /// The title and the query string of each of the [`VIEWS`], and whether it is the one shown.
+    fn views(&self) -> Vec<(&'static str, String, bool)> {
+        let views = VIEWS.into_iter().map(|(title, by, sort)| {
+            let finding = (by == WHO_NEEDS_HELP).then(|| ANY_FINDING.into());
+            let asked = UsageParameters {
+                by,
+                sort: Some(sort),
+                finding,
+                every: None,
+                ..self.asked.clone()
+            };
+            (title, self.form.link(&asked), by == self.asked.by)
+        });
+        views.collect()
+    }
+
+    /// The query string of the page of hotspots, for the same jobs.
+    fn hotspots_link(&self) -> String {
+        let UsageParameters { user, account, partition, finding, .. } = &self.asked;
+        self.form.link(&[
+            ("user", user),
+            ("account", account),
+            ("partition", partition),
+            ("finding", finding),
+        ])
+    }
+
+    fn groupings(&self) -> Vec<String> {
+        self.asked.by.iter().map(|by| by.to_string()).collect()
+    }
+
+    fn second_grouping(&self) -> String {
+        self.asked.by.1.map(|by| by.to_string()).unwrap_or_default()
+    }
+
+    /// The text of each of a row's keys, with the path of the page that it links to.
+    fn keys(&self, row: &UsageRow) -> Vec<(String, Option<String>)> {
+        self.asked.by.iter().map(|by| (key_text(row, by), self.key_path(row, by))).collect()
+    }
+
+    fn key_path(&self, row: &UsageRow, by: Grouping) -> Option<String> {
+        let key = row.key_for(by);
+        let UsageParameters { user, account, partition, finding, .. } = self.asked.clone();
+        let mut search =
+            SearchParameters { user, account, partition, finding, ..Default::default() };
+        // A key in brackets stands for what is unknown, or for a former user, so no search finds it.
+        let is_searchable = |by| by == Grouping::Name || !row.key_for(by).ends_with(')');
+        match by {
+            Grouping::Job => return Some(format!("jobs/{key}")),
+            Grouping::Association | Grouping::Application => return None,
+            _ if !is_searchable(by) => return None,
+            Grouping::User if self.asked.by.1.is_none() => {
+                let name: String = form_urlencoded::byte_serialize(key.as_bytes()).collect();
+                return Some(format!("users/{}", name.replace('+', "%20")));
+            }
+            _ => {}
+        }
+        for by in self.asked.by.iter().filter(|by| is_searchable(*by)) {
+            let key = row.key_for(by);
+            match by {
+                Grouping::User => search.user = Some(key.into()),
+                Grouping::Account => search.account = Some(key.into()),
+                Grouping::Partition => search.partition = Some(key.into()),
+                Grouping::Node => search.node = key.parse().ok(),
+                Grouping::Name => search.name = Some(key.into()),
+                Grouping::Finding => search.finding = Some(key.into()),
+                Grouping::Association | Grouping::Job | Grouping::Application => {}
+            }
+        }
+        Some(format!("jobs?{}", self.form.link(&search)))
+    }
+
+    /// The latest months, as values and names, from the current one back.
+    fn months(&self) -> Vec<(String, String)> {
+        let first = self.form.zone().to_datetime(Timestamp::now()).date().first_of_month();
+        let months = first.series((-1).months()).take(OFFERED_MONTHS);
+        months
+            .map(|day| (day.strftime("%Y-%m").to_string(), day.strftime("%B %Y").to_string()))
+            .collect()
     }
 
     /// Returns a bar's height, as a percentage of the largest period's.
@@ -71,8 +173,12 @@ pub(super) fn tiles(report: &UsageReport) -> [Tile; 4] {
             name: "Used",
             used: format::hours(total.cpu_seconds),
             against: "core-hours".into(),
-            share: format::efficiency(&total),
-            detail: format!("and {} wasted", format::hours(total.cpu_seconds_wasted)),
+            share: total.efficiency,
+            detail: format!(
+                "{} efficiency, and {} wasted",
+                format::percent(total.efficiency),
+                format::hours(total.cpu_seconds_wasted)
+            ),
         },
         Tile {
             name: "Wait, on average",
@@ -89,34 +195,47 @@ pub(super) fn wasteful(mut report: UsageReport) -> Vec<UsageRow> {
     report.rows
 }
 
-pub(super) async fn page(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
-    let mut asked: UsageParameters = parameters::read(query.as_deref())?;
-    if query.is_none() {
-        asked.from = Some("-30d".into());
-        asked.every = None;
-    }
-    asked.format = None;
-    asked.top = None;
+pub(super) async fn page(session: Extension<Session>, mut form: FilterForm) -> FormPageResult {
+    let typed: UsageParameters = form.read();
+    let [from, to] = form.period(Some("-30d"));
     let query = UsageQuery {
+        from,
+        to,
+        zone: Some(form.zone_name()),
         top: Some(SHOWN_ROWS),
-        sort: asked.sort.take().unwrap_or(UsageOrder::Allocated),
-        ..asked.clone().query()?
+        sort: typed.sort.unwrap_or(UsageOrder::Allocated),
+        ..typed.clone().query()?
     };
+    let asked =
+        UsageParameters { by: query.groupings(), then_by: None, format: None, top: None, ..typed };
     let whole = UsageQuery {
         every: None,
         sort: UsageOrder::Wasted,
         top: Some(MAX_WASTEFUL_ROWS),
         ..query.clone()
     };
-    let (report, whole) = tokio::try_join!(
-        session.request(Request::Usage(query)),
-        session.request(Request::Usage(whole))
-    )?;
-    render(UsagePage {
+    let is_valid = form.is_valid();
+    let (report, whole) = tokio::join!(form.request(&session, Request::Usage(query)), async {
+        if is_valid {
+            session.request(Request::Usage(whole)).await
+        } else {
+            Ok(UsageReport::default())
+        }
+    });
+    let (report, whole) = match report? {
+        Some(report) => (report, whole?),
+        None => Default::default(),
+    };
+    // The table already starts with the most wasteful rows, if it is sorted by waste.
+    let is_redundant = asked.sort == Some(UsageOrder::Wasted) && asked.every.is_none();
+    let page = UsagePage {
         frame: session.frame("Usage", false),
-        asked,
+        finding_kinds: finding_kinds(&session).await?,
         tiles: tiles(&whole),
+        wasteful: if is_redundant { Vec::new() } else { wasteful(whole) },
+        form,
+        asked,
         report,
-        wasteful: wasteful(whole),
-    })
+    };
+    Ok((page.form.status(), render(page)?))
 }

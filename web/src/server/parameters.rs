@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anthill_formats::export::UsageFormat;
 use anthill_protocol::api::search::JobFilter;
-use anthill_protocol::api::usage::{Grouping, UsageOrder, UsagePeriod, UsageQuery};
+use anthill_protocol::api::usage::{Grouping, Groupings, UsageOrder, UsagePeriod, UsageQuery};
 use anthill_protocol::job::JobState;
 use anthill_protocol::units::{self, UnitError};
 use anthill_protocol::{JobId, Name};
@@ -67,6 +67,8 @@ pub(crate) struct SearchParameters {
     pub(crate) partition: Option<String>,
     pub(crate) state: Option<JobState>,
     pub(crate) node: Option<Name>,
+    /// Only finished jobs that have this kind of finding, or with `any`, some finding.
+    pub(crate) finding: Option<String>,
     /// Only jobs that had not ended by this instant.
     pub(crate) from: Option<String>,
     /// Only jobs that were submitted before this instant.
@@ -91,6 +93,7 @@ impl SearchParameters {
             partition,
             name,
             state,
+            finding: self.finding,
             node,
             from,
             to,
@@ -122,7 +125,12 @@ impl Zoom {
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct UsageParameters {
-    pub(crate) by: Grouping,
+    /// `user`, `account`, `association`, `partition`, `node`, `job`, `name`, `application` or
+    /// `finding`, or two of those with a comma between them.
+    #[schemars(with = "String")]
+    pub(crate) by: Groupings,
+    /// The second key, if `by` has only one.
+    pub(crate) then_by: Option<Grouping>,
     /// The start, as an instant such as `2027`, `2027-03` or `-30d`. The default is the first job's
     /// start.
     pub(crate) from: Option<String>,
@@ -134,6 +142,8 @@ pub(crate) struct UsageParameters {
     pub(crate) user: Option<String>,
     pub(crate) account: Option<String>,
     pub(crate) partition: Option<String>,
+    /// Only finished jobs that have this kind of finding, or with `any`, some finding.
+    pub(crate) finding: Option<String>,
     pub(crate) sort: Option<UsageOrder>,
     /// Return only this many rows.
     pub(crate) top: Option<usize>,
@@ -144,9 +154,12 @@ pub(crate) struct UsageParameters {
 impl UsageParameters {
     pub(crate) fn query(self) -> Result<UsageQuery, HttpError> {
         let [from, to] = period(&self.from, &self.to, self.zone.as_deref())?;
-        let Self { by, every, zone, user, account, partition, sort, top, .. } = self;
+        let Self { by, then_by, every, zone, user, account, partition, finding, sort, top, .. } =
+            self;
         Ok(UsageQuery {
-            by,
+            by: by.0,
+            then_by: by.1.or(then_by),
+            finding,
             from,
             to,
             every,
@@ -158,5 +171,31 @@ impl UsageParameters {
             top,
             ..UsageQuery::default()
         })
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct HotspotParameters {
+    /// The start, as an instant such as `2027-03` or `-30d`. The default is the first job's start.
+    from: Option<String>,
+    /// The end, exclusive. The default is now.
+    to: Option<String>,
+    /// The time zone of `from` and `to`. The default is the collector's.
+    zone: Option<String>,
+    user: Option<String>,
+    account: Option<String>,
+    partition: Option<String>,
+    /// Only jobs that have this kind of finding, or with `any`, some finding.
+    finding: Option<String>,
+    /// How many functions, and how many libraries, to return. The default is 20.
+    top: Option<usize>,
+}
+
+impl HotspotParameters {
+    pub(crate) fn query(self) -> Result<UsageQuery, HttpError> {
+        let Self { from, to, zone, user, account, partition, finding, top } = self;
+        let rest = UsageParameters::default();
+        UsageParameters { from, to, zone, user, account, partition, finding, top, ..rest }.query()
     }
 }

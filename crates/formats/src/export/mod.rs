@@ -9,7 +9,7 @@ mod swf;
 use std::io::{self, Write};
 
 use anthill_protocol::api::profile::Series;
-use anthill_protocol::api::usage::{Grouping, UsageOrder, UsageQuery, UsageReport};
+use anthill_protocol::api::usage::{Grouping, Groupings, UsageOrder, UsageQuery, UsageReport};
 use anthill_protocol::rpc::request::ApiError;
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -21,6 +21,8 @@ pub use icalendar::{feed_url, icalendar};
 const USAGE_COLUMNS: &str = "key period jobs jobs_started cpu_seconds_allocated cpu_seconds cpu_seconds_wasted \
     memory_byte_seconds_allocated memory_peak_bytes gpu_seconds_allocated energy_joules mean_wait_seconds \
     max_wait_seconds utilization";
+/// These come last, so that the columns of the first release keep their places.
+const LATER_USAGE_COLUMNS: &str = "efficiency cpu_seconds_deadlocked";
 const JOB_COLUMNS: &str = "name user account partition state submitted_at started_at elapsed_seconds cpus time_limit_seconds";
 
 /// Escapes any character that could move the cursor, retitle the window or reverse the text.
@@ -43,10 +45,13 @@ pub fn csv(columns: &str, rows: impl IntoIterator<Item = impl Serialize>) -> io:
     out.write_record(columns.split(' '))?;
     for row in rows {
         let row = serde_json::to_value(row)?;
-        let field = |path: &str| path.split('.').fold(&row, |value, key| &value[key]);
-        out.write_record(columns.split(' ').map(|path| cell(field(path))))?;
+        out.write_record(columns.split(' ').map(|path| cell(field(&row, path))))?;
     }
     out.into_inner().map_err(csv::IntoInnerError::into_error)
+}
+
+fn field<'a>(row: &'a Value, path: &str) -> &'a Value {
+    path.split('.').fold(row, |value, key| &value[key])
 }
 
 fn cell(value: &Value) -> String {
@@ -95,7 +100,14 @@ pub enum UsageFormat {
 /// Adapts a query for an SWF trace. A trace lists whole jobs, so only the period and the filters
 /// are kept.
 pub fn for_trace(query: UsageQuery) -> UsageQuery {
-    UsageQuery { by: Grouping::Job, every: None, sort: UsageOrder::Key, top: None, ..query }
+    UsageQuery {
+        by: Grouping::Job,
+        then_by: None,
+        every: None,
+        sort: UsageOrder::Key,
+        top: None,
+        ..query
+    }
 }
 
 /// Fetches all the rows of a usage report, in as many requests as that takes.
@@ -117,9 +129,14 @@ where
     Ok(report)
 }
 
-pub fn usage(report: &UsageReport, by: Grouping, format: UsageFormat) -> io::Result<Vec<u8>> {
-    let columns =
-        if by == Grouping::Job { &format!("{USAGE_COLUMNS} {JOB_COLUMNS}") } else { USAGE_COLUMNS };
+pub fn usage(report: &UsageReport, by: Groupings, format: UsageFormat) -> io::Result<Vec<u8>> {
+    let mut columns = vec![USAGE_COLUMNS.to_owned()];
+    columns.extend(by.contains(Grouping::Job).then(|| JOB_COLUMNS.into()));
+    columns.push(LATER_USAGE_COLUMNS.into());
+    if by.1.is_some() {
+        columns.extend(by.iter().map(|grouping| format!("keys.{grouping}")));
+    }
+    let columns = &columns.join(" ");
     match format {
         UsageFormat::Csv => csv(columns, &report.rows),
         UsageFormat::Parquet => parquet::write(columns, &report.rows).map_err(io::Error::other),

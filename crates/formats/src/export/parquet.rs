@@ -27,7 +27,9 @@ fn column_type(column: &str) -> ColumnType {
         "jobs" | "jobs_started" | "cpus" | "time_limit_seconds" => ColumnType::Integer,
         _ if column.ends_with("_bytes") => ColumnType::Integer,
         _ if column.ends_with("_at") => ColumnType::Instant,
-        _ if column == "utilization" || column.contains('_') => ColumnType::Float,
+        _ if ["utilization", "efficiency"].contains(&column) || column.contains('_') => {
+            ColumnType::Float
+        }
         _ => ColumnType::Text,
     }
 }
@@ -65,7 +67,7 @@ pub(super) fn write(columns: &str, rows: &[impl Serialize]) -> Result<Vec<u8>> {
         let mut group = file.next_row_group()?;
         for name in columns.split(' ') {
             let (Some(mut column), cells) =
-                (group.next_column()?, rows.iter().map(|row| &row[name]))
+                (group.next_column()?, rows.iter().map(|row| super::field(row, name)))
             else {
                 break;
             };
