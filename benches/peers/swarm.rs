@@ -1,16 +1,21 @@
 //! One real collector, and simulated agents that speak the real protocol to it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::process::{Child, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use anthill_protocol::node::{Digest, Inventory};
-use anthill_protocol::rpc::message::{Ack, Hello, StreamHeader, Upload};
+use anthill_protocol::job::Usage;
+use anthill_protocol::job::attempt_profile::{AgentQuery, AgentReply};
+use anthill_protocol::job::launch::Progress;
+use anthill_protocol::node::{Digest, Hardware, Inventory};
+use anthill_protocol::rpc::message::{
+    Ack, AttemptReport, Hello, MAX_MESSAGE_BYTES, Order, StreamHeader, Upload,
+};
 use anthill_protocol::telemetry::sample::Frame;
-use anthill_protocol::{Address, Name, Revision, Role};
+use anthill_protocol::{Address, AttemptId, Name, Revision, Role};
 use anthill_test_support::harness::{Cluster, eventually, signal};
 use anthill_transport::error::LinkError;
 use anthill_transport::link::{self, Endpoint};
@@ -18,7 +23,7 @@ use anthill_transport::tls::authority::Authority;
 use jiff::Timestamp;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
-use quinn::Connection;
+use quinn::{Connection, RecvStream, SendStream};
 use tokio::runtime::Runtime;
 use tokio::time::sleep;
 
@@ -93,8 +98,14 @@ impl Swarm {
                 authority.enrol((Role::Node, &name, Revision::default()), 3600).unwrap();
             let endpoint = Endpoint::bind(credentials, "127.0.0.1:0".parse().unwrap()).unwrap();
             tokio::spawn(
-                Agent { endpoint, frames, safe: 0.into(), tally: self.tally.clone() }
-                    .run(address.clone()),
+                Agent {
+                    endpoint,
+                    frames,
+                    safe: 0.into(),
+                    attempts: Mutex::default(),
+                    tally: self.tally.clone(),
+                }
+                .run(address.clone()),
             );
             std::thread::sleep(Duration::from_millis(3));
         }
@@ -112,6 +123,8 @@ struct Agent {
     frames: Vec<Frame>,
     /// How many of the frames are safe.
     safe: AtomicUsize,
+    /// The attempts that the agent was told to launch. They run nothing, and never end.
+    attempts: Mutex<BTreeSet<AttemptId>>,
     tally: Arc<Tally>,
 }
 
@@ -135,9 +148,17 @@ impl Agent {
 
     async fn serve(&self, connection: &Connection) -> Result<(), LinkError> {
         let boot = self.endpoint.identity().machine.to_string();
+        let hardware = Hardware { cpus: 64, memory_bytes: 256 << 30, ..Hardware::default() };
         let hello = Hello {
-            inventory: Inventory { offered_cpus: 64, boot, ..Inventory::default() },
-            held: Vec::new(),
+            inventory: Inventory {
+                offered_cpus: 64,
+                offered_memory_bytes: 256 << 30,
+                hardware,
+                allows_root_jobs: true,
+                boot,
+                ..Inventory::default()
+            },
+            held: self.attempts.lock().iter().copied().collect(),
         };
         let mut streams = Vec::new();
         for header in [
@@ -149,7 +170,7 @@ impl Agent {
             link::send(&mut send, &header).await?;
             streams.push((send, receive));
         }
-        let (uploads, acks) = &mut streams[2];
+        let [_, (reports, orders), (uploads, acks)] = &mut streams[..] else { unreachable!() };
         let mut uploads = link::UploadStream::new(uploads);
         let mut acks = link::AckStream::new(acks);
         let first_unsafe = self.safe.load(Relaxed);
@@ -195,7 +216,49 @@ impl Agent {
             }
             Ok(())
         };
-        tokio::select! { failure = sending => failure, end = receiving => end }
+        tokio::select! {
+            failure = sending => failure,
+            failure = self.take_orders(orders, reports) => failure,
+            failure = self.answer_queries(connection) => failure,
+            end = receiving => end,
+        }
+    }
+
+    async fn take_orders(
+        &self,
+        orders: &mut RecvStream,
+        reports: &mut SendStream,
+    ) -> Result<(), LinkError> {
+        loop {
+            if let Order::Launch(launch) = link::receive(orders, MAX_MESSAGE_BYTES).await? {
+                self.attempts.lock().insert(launch.attempt());
+                // A job on several nodes starts once each has named its step daemon's port.
+                let ready = AttemptReport {
+                    attempt: launch.attempt(),
+                    progress: Progress::Ready(1),
+                    attempt_profile: None,
+                    stack_profile: None,
+                    clock_steps: Vec::new(),
+                };
+                link::send(reports, &ready).await?;
+            }
+        }
+    }
+
+    async fn answer_queries(&self, connection: &Connection) -> Result<(), LinkError> {
+        let usage = Usage { cpu_seconds: Some(60.0), ..Usage::default() };
+        loop {
+            let (mut send, mut receive) = connection.accept_bi().await?;
+            let reply = match link::receive(&mut receive, MAX_MESSAGE_BYTES).await {
+                Ok(AgentQuery::Totals) => {
+                    AgentReply::Totals(self.attempts.lock().iter().map(|&id| (id, usage)).collect())
+                }
+                Ok(AgentQuery::StackProfile(_)) => AgentReply::StackProfile(None),
+                _ => AgentReply::AttemptProfile(None),
+            };
+            // The collector may have stopped waiting for the answer.
+            let _ = link::send(&mut send, &reply).await;
+        }
     }
 }
 
@@ -205,6 +268,7 @@ fn digest(frame: &Frame) -> Digest {
         safe_before: frame.second,
         cpu_used_cores: Some(1.5),
         offered_used_cores: Some(1.5),
+        job_cpu_cores: 1.5,
         memory_available_bytes: Some(200 << 30),
         spool_bytes: 100_000,
         ..Digest::default()

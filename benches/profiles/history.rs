@@ -3,6 +3,7 @@
 //! stopped collector's store.
 
 use std::fs;
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
 use anthill_collector::{Config, History, Store};
@@ -12,7 +13,7 @@ use anthill_protocol::job::attempt_profile::{AttemptProfile, RankUsage};
 use anthill_protocol::job::record::Origin;
 use anthill_protocol::job::resources::Resources;
 use anthill_protocol::job::{JobRecord, JobState, NodeShare, Outcome, Usage};
-use anthill_protocol::telemetry::sample::{Encoder, Sample};
+use anthill_protocol::telemetry::sample::{Encoder, Frame, Sample};
 use anthill_protocol::{JobId, Name, RandomId, Revision, Role, User};
 use anthill_transport::link::Endpoint;
 use anthill_transport::mesh::Mesh;
@@ -26,34 +27,46 @@ pub(crate) const WIDE_JOB: JobId = JobId::new(JOBS + 1);
 pub(crate) const DAY: i64 = 86_400;
 const RANKS_PER_NODE: u32 = 4;
 
-pub(crate) fn ranks(node: u32) -> std::ops::Range<u32> {
+pub(crate) fn ranks(node: u32) -> Range<u32> {
     (node - 1) * RANKS_PER_NODE..node * RANKS_PER_NODE
 }
 
-/// Writes a spool with every second of the day before `end`, holding the job and node metrics that
-/// a page reads.
-pub(crate) fn spool(dir: &Path, node: u32, end: i64) {
+/// Generates a sample for each second, holding the node's and the job's metrics that a page reads.
+pub(crate) fn frames(
+    node: u32,
+    job: Option<JobId>,
+    seconds: RangeInclusive<i64>,
+) -> impl Iterator<Item = Frame> {
     use anthill_protocol::telemetry::metric::*;
-    let counters = [CPU_USED, IN_PROGRAM, IN_MPI, IN_KERNEL, CPU_WAIT, IO_READ, IO_WRITTEN];
-    let counters = (counters.map(|one| one.of_job(WIDE_JOB)).into_iter())
-        .chain([CPU_USED, IO_READ, IO_WRITTEN, NETWORK_RECEIVED, NETWORK_SENT].map(Metric::of_node))
-        .chain(
-            ranks(node)
-                .map(|rank| SeriesKey { job: Some(WIDE_JOB), ..RANK_WORK.labelled("rank", rank) }),
-        );
-    let mut counters: Vec<_> = counters.map(|key| (key, 0)).collect();
-    let gauges = [MEMORY_USED, MEMORY_CACHE, PROCESSES, THREADS].map(|one| one.of_job(WIDE_JOB));
+    let mut counters = Vec::from(
+        [CPU_USED, IO_READ, IO_WRITTEN, NETWORK_RECEIVED, NETWORK_SENT].map(Metric::of_node),
+    );
+    let mut gauges = vec![MEMORY_USED.of_node()];
+    if let Some(id) = job {
+        let own = [CPU_USED, IN_PROGRAM, IN_MPI, IN_KERNEL, CPU_WAIT, IO_READ, IO_WRITTEN];
+        counters.extend(own.map(|one| one.of_job(id)));
+        counters
+            .extend(ranks(node).map(|rank| SeriesKey { job, ..RANK_WORK.labelled("rank", rank) }));
+        gauges.extend([MEMORY_USED, MEMORY_CACHE, PROCESSES, THREADS].map(|one| one.of_job(id)));
+    }
+    let mut counters: Vec<_> = counters.into_iter().map(|key| (key, 0)).collect();
     let mut encoder = Encoder::new(RandomId::generate());
-    let mut chunks = Vec::<Vec<u8>>::new();
-    for second in end - DAY..=end {
+    let start = *seconds.start();
+    seconds.map(move |second| {
         for (_, total) in counters.iter_mut() {
             *total += fastrand::i64(900_000..1_000_000);
         }
-        let gauges = gauges.iter().cloned().chain([MEMORY_USED.of_node()]);
-        let values = gauges.map(|key| (key, fastrand::i64(1000..1100))).chain(counters.clone());
-        let values = values.chain([(ELAPSED.of_job(WIDE_JOB), 1000 * (second - end + DAY))]);
-        let frame =
-            encoder.encode(Sample { second, clock_ms: 1000 * second, values: values.collect() });
+        let gauges = gauges.iter().map(|key| (key.clone(), fastrand::i64(1000..1100)));
+        let elapsed = job.map(|id| (ELAPSED.of_job(id), 1000 * (second - start)));
+        let values = gauges.chain(counters.iter().cloned()).chain(elapsed).collect();
+        encoder.encode(Sample { second, clock_ms: 1000 * second, values })
+    })
+}
+
+/// Writes a spool with every second of the day before `end`.
+pub(crate) fn spool(dir: &Path, node: u32, end: i64) {
+    let mut chunks = Vec::<Vec<u8>>::new();
+    for frame in frames(node, Some(WIDE_JOB), end - DAY..=end) {
         chunks.extend((frame.index == 0).then(Vec::new));
         disk::put_record(chunks.last_mut().unwrap(), &codec::encode_compact(&frame));
     }
@@ -79,11 +92,7 @@ pub(crate) fn with_history(dir: &Path, work: impl AsyncFnOnce(&History)) {
     });
 }
 
-pub(crate) fn finished(
-    id: JobId,
-    seconds: std::ops::Range<i64>,
-    nodes: std::ops::Range<u32>,
-) -> JobRecord {
+pub(crate) fn finished(id: JobId, seconds: Range<i64>, nodes: Range<u32>) -> JobRecord {
     let [start, end] = [seconds.start, seconds.end].map(|at| Timestamp::from_second(at).unwrap());
     let number = id.number();
     let cpu_seconds = (seconds.end - seconds.start) as f64 * 3.0;
@@ -170,23 +179,24 @@ pub(crate) fn record_wide_job(dir: &Path, end: i64, has_ended: bool) {
     });
 }
 
-/// Records jobs throughout 2025, each lasting up to a day. One in ten runs on eight nodes. They are
-/// marked as imported, so that the collector does not look for their samples.
-pub(crate) fn record_a_year(dir: &Path) {
-    let year = "2025-01-01T00:00Z".parse::<Timestamp>().unwrap().as_second();
+/// Records jobs throughout the year after the second `year`, each lasting up to a day. One in ten
+/// runs on eight nodes. They are marked as imported, so that the collector does not look for their
+/// samples.
+pub(crate) fn record_a_year(dir: &Path, year: i64, numbers: Range<u64>, nodes: u32) {
+    let count = (numbers.end - numbers.start) as i64;
     let job = |number: u64| {
-        let start = year + number as i64 * 365 * DAY / JOBS as i64;
-        let node = fastrand::u32(1..NODES - 7);
+        let start = year + (number - numbers.start) as i64 * 365 * DAY / count;
+        let node = fastrand::u32(1..nodes - 7);
         let nodes = node..node + if number.is_multiple_of(10) { 8 } else { 1 };
         let origin = Origin { cluster: "old".into(), sub_cluster: None, job: number };
         let job = finished(JobId::new(number), start..start + fastrand::i64(1..DAY), nodes);
         JobRecord { origin: Some(origin.into()), ..job }
     };
     with_history(dir, async |history| {
-        for first in (1..=JOBS).step_by(1000) {
+        for first in numbers.clone().step_by(1000) {
             history
                 .records
-                .record((first..first + 1000).map(job).collect(), Vec::new())
+                .record((first..numbers.end.min(first + 1000)).map(job).collect(), Vec::new())
                 .await
                 .unwrap();
         }

@@ -1,11 +1,15 @@
 //! Measures how quickly pages load from a large history.
 //!
-//! `cargo bench --bench profiles [-- pages|stacks]`
+//! `cargo bench --bench profiles [-- pages|stacks|browser]`
 
 #![allow(clippy::unwrap_used)]
 
+mod browser;
 mod history;
 mod stacks;
+#[path = "../peers/swarm.rs"]
+#[allow(dead_code, reason = "only the `peers` benchmark reads the agents' tallies")]
+mod swarm;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -113,7 +117,8 @@ fn pages() {
 
     cluster.run(ANTHILL, &["down"]);
     history::record_wide_job(&data, end, true);
-    history::record_a_year(&data);
+    let new_year = "2025-01-01T00:00Z".parse::<Timestamp>().unwrap().as_second();
+    history::record_a_year(&data, new_year, 1..JOBS + 1, NODES);
     up();
     // The job's summary is stored once, in the background.
     cluster.time("Its data, just after a restart", &format!("/api/v1{page}/profile"), "Rank 76");
@@ -155,7 +160,8 @@ fn pages() {
 
 fn main() {
     let is_asked = |word: &str| env::args().any(|one| one == word);
-    let parts: [(&str, fn()); 2] = [("pages", pages), ("stacks", stacks::measure)];
+    let parts: [(&str, fn()); 3] =
+        [("pages", pages), ("stacks", stacks::measure), ("browser", browser::measure)];
     let runs_all = !parts.iter().any(|(name, _)| is_asked(name));
     for (_, measure) in parts.iter().filter(|(name, _)| runs_all || is_asked(name)) {
         measure();

@@ -17,11 +17,15 @@ export const DEVICES = {
   phone: { viewport: { width: 390, height: 800 }, hasTouch: true, isMobile: true },
 };
 
+export function launch() {
+  const executablePath = process.env.PATH.split(delimiter).map((dir) => join(dir, "chromium")).find(existsSync);
+  assert.ok(executablePath, "chromium is not on the PATH");
+  return chromium.launch({ executablePath });
+}
+
 export function browse() {
   before(async () => {
-    const executablePath = process.env.PATH.split(delimiter).map((dir) => join(dir, "chromium")).find(existsSync);
-    assert.ok(executablePath, "chromium is not on the PATH");
-    browser = await chromium.launch({ executablePath });
+    browser = await launch();
   });
   after(() => browser?.close());
   return visit;

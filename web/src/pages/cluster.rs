@@ -4,18 +4,24 @@ use anthill_protocol::alert::{AlertFilter, AlertView};
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::status::{NodeStatus, Status};
 use anthill_protocol::api::view::{JobView, MachineState, NodeView};
+use anthill_protocol::ids::hosts;
 use anthill_protocol::rpc::request::Request;
 use anthill_protocol::units::{format_count, format_size};
 use askama::Template;
 use axum::Extension;
+use axum::extract::RawQuery;
+use serde::{Deserialize, Serialize};
 
-use super::{Frame, PageResult, Tile, format, render};
+use super::pager::Pager;
+use super::{Frame, PageResult, Tile, format, node_map, render};
+use crate::server::parameters;
 use crate::server::state::Session;
 
 const JOBS_ON_FRONT_PAGE: usize = 10;
 /// The most nodes that the front page lists. In a larger cluster, only the nodes that need
 /// attention are listed.
 const NODES_ON_FRONT_PAGE: usize = 16;
+const NODES_PER_PAGE: usize = 200;
 
 #[derive(Template)]
 #[template(path = "overview.html")]
@@ -26,15 +32,49 @@ struct Overview {
     alerts: Vec<AlertView>,
     /// The latest jobs, or `None` on the page that lists all nodes.
     jobs: Option<Vec<JobView>>,
+    asked: NodeListParameters,
+    /// The nodes that match `asked` and are on the page of `pager`.
+    selected: Vec<NodeStatus>,
+    pager: Pager,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct NodeListParameters {
+    /// A state, a list such as `node-[1-4]`, or a part of a name.
+    find: Option<String>,
+    page: Option<usize>,
+}
+
+/// Returns the nodes that a search finds, sorted so that `node-2` comes before `node-10`.
+fn found_nodes<'a>(all: &'a [NodeStatus], find: &str) -> Vec<&'a NodeStatus> {
+    let text = find.trim().to_lowercase();
+    let listed = hosts::parse(find.trim()).unwrap_or_default();
+    let mut found = Vec::from_iter(all.iter().filter(|node| {
+        listed.contains(&node.name)
+            || node.name.as_str().to_lowercase().contains(&text)
+            || node.state.to_string() == text
+    }));
+    found.sort_by_key(|node| {
+        let name = node.name.as_str();
+        (name.trim_end_matches(|c: char| c.is_ascii_digit()), name.len())
+    });
+    found
 }
 
 impl Overview {
-    /// Returns the enrolled nodes to list, each with its resources if it has connected.
+    fn view_of(&self, agent: &NodeStatus) -> Option<&NodeView> {
+        let index = self.nodes.binary_search_by_key(&&agent.name, |node| &node.name).ok()?;
+        Some(&self.nodes[index])
+    }
+
+    /// Returns the enrolled nodes that this page is about, each with its resources if it has
+    /// connected.
+    fn selected(&self) -> impl ExactSizeIterator<Item = (&NodeStatus, Option<&NodeView>)> {
+        self.selected.iter().map(|agent| (agent, self.view_of(agent)))
+    }
+
     fn rows(&self) -> Vec<(&NodeStatus, Option<&NodeView>)> {
-        let rows = self.status.nodes.iter().map(|agent| {
-            let index = self.nodes.binary_search_by_key(&&agent.name, |node| &node.name);
-            (agent, index.ok().map(|index| &self.nodes[index]))
-        });
+        let rows = self.selected();
         if self.jobs.is_none() || rows.len() <= NODES_ON_FRONT_PAGE {
             return rows.collect();
         }
@@ -44,14 +84,8 @@ impl Overview {
         needing_attention.take(NODES_ON_FRONT_PAGE).collect()
     }
 
-    /// Returns the nodes for the map, sorted so that `node-2` comes before `node-10`.
-    fn map(&self) -> Vec<&NodeView> {
-        let mut nodes: Vec<&NodeView> = self.nodes.iter().collect();
-        nodes.sort_by_key(|node| {
-            let name = node.name.as_str();
-            (name.trim_end_matches(|c: char| c.is_ascii_digit()), name.len())
-        });
-        nodes
+    fn mapped_nodes(&self) -> Vec<&NodeView> {
+        self.selected().filter_map(|(_, node)| node).collect()
     }
 
     fn tiles(&self) -> [Tile; 4] {
@@ -102,11 +136,31 @@ impl Overview {
     }
 }
 
-async fn page(session: &Session, title: &str, jobs: Option<Vec<JobView>>) -> PageResult {
-    let status = session.request(Request::Status).await?;
+async fn page(
+    session: &Session,
+    title: &str,
+    jobs: Option<Vec<JobView>>,
+    asked: NodeListParameters,
+) -> PageResult {
+    let status: Status = session.request(Request::Status).await?;
+    let found = found_nodes(&status.nodes, asked.find.as_deref().unwrap_or_default());
+    let size = if jobs.is_some() { found.len().max(1) } else { NODES_PER_PAGE };
+    let pager = Pager::new(asked.page, size, found.len(), |page| {
+        parameters::written(&NodeListParameters { page: Some(page), ..asked.clone() })
+    });
+    let selected = found[pager.rows.clone()].iter().copied().cloned().collect();
     let nodes = session.request(Request::Nodes).await?;
     let alerts = session.request(Request::Alerts(AlertFilter::all_firing())).await?;
-    render(Overview { frame: session.frame(title, true), status, nodes, alerts, jobs })
+    render(Overview {
+        frame: session.frame(title, true),
+        status,
+        nodes,
+        alerts,
+        jobs,
+        asked,
+        selected,
+        pager,
+    })
 }
 
 pub(super) async fn overview(session: Extension<Session>) -> PageResult {
@@ -117,9 +171,15 @@ pub(super) async fn overview(session: Extension<Session>) -> PageResult {
         folds_arrays: true,
         ..JobFilter::default()
     };
-    page(&session, "Cluster", Some(session.request(Request::Jobs(filter)).await?)).await
+    page(
+        &session,
+        "Cluster",
+        Some(session.request(Request::Jobs(filter)).await?),
+        NodeListParameters::default(),
+    )
+    .await
 }
 
-pub(super) async fn nodes(session: Extension<Session>) -> PageResult {
-    page(&session, "Nodes", None).await
+pub(super) async fn nodes(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
+    page(&session, "Nodes", None, parameters::read(query.as_deref())?).await
 }

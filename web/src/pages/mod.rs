@@ -15,6 +15,7 @@ mod job_actions;
 mod lists;
 pub(crate) mod monthly_report;
 mod node;
+mod node_map;
 mod pager;
 mod selection;
 mod sessions;
