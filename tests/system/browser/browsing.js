@@ -64,7 +64,7 @@ export async function assertAccessible(page) {
   await page.evaluate(axe.source);
   const { violations } = await page.evaluate(() => globalThis.axe.run({ runOnly: ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa"] }));
   const found = violations.flatMap(({ id, nodes }) => nodes.map((node) => `${id}: ${node.html.slice(0, 200)}: ${node.failureSummary}`));
-  assert.deepEqual(found, [], `${page.url()}\n${found.join("\n")}`);
+  assert.ok(found.length === 0, `${page.url()}\n${found.join("\n")}`);
 }
 
 export async function assertFits(page) {
