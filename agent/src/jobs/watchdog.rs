@@ -25,6 +25,10 @@ use procfs::process::Stat;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// A supervisor that has answered this many checks in a row is checked only in every
+/// [`RELAXED_ROUNDS`]th round, since a check costs more than sampling a sleeping job does.
+const ANSWERS_BEFORE_RELAXING: u32 = 15;
+const RELAXED_ROUNDS: u32 = 5;
 /// A supervisor that has been silent for this long is unresponsive.
 const UNRESPONSIVE_MS: i64 = 6000;
 /// A supervisor that is not stopped is killed only after this long. It may be silent for a minute
@@ -77,6 +81,8 @@ fn escalation(silent_ms: i64, is_stopped: bool) -> Escalation {
 struct WatchedAttempt {
     is_cancelled: bool,
     silent_since_ms: Option<i64>,
+    /// The rounds since the supervisor was last found silent or stopped.
+    healthy_rounds: u32,
     /// The time that does not count toward the job's limit. `None` until loaded from disk.
     suspension: Option<Suspension>,
     /// Why the agent has killed the job's processes, if it has.
@@ -94,6 +100,14 @@ fn signal(pid: i32, signal: Signal) {
 }
 
 impl WatchedAttempt {
+    /// Counts a round, and returns whether the supervisor must be checked in it.
+    fn is_due(&mut self) -> bool {
+        self.healthy_rounds = self.healthy_rounds.wrapping_add(1);
+        self.is_cancelled
+            || self.healthy_rounds <= ANSWERS_BEFORE_RELAXING
+            || self.healthy_rounds.is_multiple_of(RELAXED_ROUNDS)
+    }
+
     /// Returns the total time suspended. The total is saved so that a restarted agent does not end
     /// a job early.
     fn track_suspension(&mut self, dir: &AttemptDir, now_ms: i64) -> i64 {
@@ -140,6 +154,8 @@ impl WatchedAttempt {
             } else {
                 SupervisorCommand::Ping
             });
+        } else {
+            self.healthy_rounds = 0;
         }
         let Ok(Some(started)) = dir.start_record() else { return !has_answered };
         let Some(process) = supervisor_process(&started) else { return false };
@@ -157,6 +173,7 @@ impl WatchedAttempt {
             self.silent_since_ms = None;
             return false;
         }
+        self.healthy_rounds = 0;
         let silent_ms = now_ms - *self.silent_since_ms.get_or_insert(now_ms);
         let escalation = escalation(silent_ms, is_stopped);
         if escalation >= Escalation::KillJob
@@ -194,6 +211,9 @@ impl Watchdog {
     pub(crate) fn check(&self, agent_dir: &Path) {
         let mut has_unknown_supervisor = false;
         for (&attempt, watched) in self.0.lock().iter_mut() {
+            if !watched.is_due() {
+                continue;
+            }
             let dir = AttemptDir::new(agent_dir, attempt);
             has_unknown_supervisor |=
                 watched.check(attempt, &dir, anthill_executor::os::clock::boot_time_ms());
@@ -272,6 +292,15 @@ mod tests {
         assert_eq!(escalation(UNRESPONSIVE_MS, false), Escalation::KillJob);
         assert_eq!(escalation(HUNG_MS - 1, false), Escalation::KillJob);
         assert_eq!(escalation(HUNG_MS, false), Escalation::KillSupervisor);
+    }
+
+    #[test]
+    fn a_supervisor_that_has_answered_for_30_s_is_checked_every_10_s_unless_its_job_is_cancelled() {
+        let mut watched = WatchedAttempt::default();
+        let due = Vec::from_iter((1..=26).filter(|_| watched.is_due()));
+        assert_eq!(due, Vec::from_iter((1..=15).chain([20, 25])));
+        watched.is_cancelled = true;
+        assert!(watched.is_due());
     }
 
     #[test]

@@ -2,11 +2,12 @@
 
 mod attribution;
 mod custom_metrics;
+mod sleep;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anthill_executor::attempt::attempt_dir::{AttemptDir, AttemptSpec};
+use anthill_executor::attempt::attempt_dir::{AttemptDir, AttemptSpec, SupervisorCommand};
 use anthill_executor::usage::job_meter::JobMeter;
 use anthill_executor::usage::usage_meter::WatchSpec;
 use anthill_plugins::reactions::JobFacts;
@@ -19,7 +20,10 @@ use anthill_protocol::{AttemptId, JobId};
 use crate::sensors::GpuUser;
 use attribution::{EnergyModel, JobAttribution};
 use custom_metrics::CustomMetrics;
+use sleep::Sleep;
 
+/// A job that wakes after this many samples without CPU time may have a dozing supervisor.
+const MIN_DOZING_SAMPLES: u32 = 5;
 /// How often a job's energy is saved, so that a restarted agent can continue from it.
 const ENERGY_SAVE_INTERVAL_SECONDS: i64 = 10;
 
@@ -32,6 +36,9 @@ struct MeteredJob {
     meter: JobMeter,
     attribution: JobAttribution,
     custom_metrics: Option<CustomMetrics>,
+    sleep: Sleep,
+    /// For how many samples in a row the job has used no CPU time.
+    idle_samples: u32,
 }
 
 impl MeteredJob {
@@ -48,8 +55,57 @@ impl MeteredJob {
             },
             custom_metrics: Some(CustomMetrics::new(started.node_resources.dir.metrics())),
             meter: JobMeter::new(started.supervisor, started.node_resources.cgroup),
+            sleep: Sleep::default(),
+            idle_samples: 0,
             dir,
         })
+    }
+
+    /// Adds the series that the kernel and the supervisor measure. Returns false and adds nothing
+    /// if the job has no processes.
+    fn measure(&mut self, job: JobId, sample: &mut Sample) -> bool {
+        if self.sleep.is_asleep() && self.sleep.skips_reading() && self.meter.is_idle() {
+            for (key, value) in &self.sleep.values {
+                sample.put(key.clone(), *value as u64);
+            }
+            return true;
+        }
+        let attempt_profile = if self.facts.is_some() {
+            self.dir.cached_attempt_profile()
+        } else {
+            self.dir.attempt_profile()
+        };
+        if let Some(attempt_profile) = &attempt_profile {
+            self.meter.update_from_profile(attempt_profile);
+        }
+        let first = sample.values.len();
+        let has_processes = self.meter.sample(job, sample);
+        if let Some(attempt_profile) = attempt_profile.filter(|_| has_processes) {
+            self.meter.rank_metrics.sample(job, &attempt_profile, sample);
+        }
+        self.sleep.note_reading(&sample.values[first..]);
+        has_processes
+    }
+
+    /// Adds the job's series. Returns false and adds nothing if the job has no processes.
+    fn sample(&mut self, job: JobId, sample: &mut Sample) -> bool {
+        let cpu_usec = self.meter.sampled_cpu_usec();
+        if !self.measure(job, sample) {
+            return false;
+        }
+        if self.meter.sampled_cpu_usec() == cpu_usec {
+            self.idle_samples = self.idle_samples.saturating_add(1);
+        } else if std::mem::take(&mut self.idle_samples) >= MIN_DOZING_SAMPLES
+            && self.facts.is_some()
+        {
+            self.dir.send_command(SupervisorCommand::Ping);
+        }
+        let elapsed_ms = (anthill_executor::os::clock::boot_time_ms() - self.start_ms).max(0);
+        sample.put(metric::ELAPSED.of_job(job), elapsed_ms as u64);
+        if let Some(own) = &mut self.custom_metrics {
+            own.sample(job, sample);
+        }
+        true
     }
 }
 
@@ -133,6 +189,8 @@ impl Metering {
                     ..saved_attribution(dir)
                 },
                 custom_metrics: None,
+                sleep: Sleep::default(),
+                idle_samples: 0,
                 meter: JobMeter::for_external_job(spec),
                 dir: dir.clone(),
             });
@@ -152,25 +210,8 @@ impl Metering {
             let Some(mut job) = self.jobs.remove(&attempt).or_else(|| MeteredJob::find(dir)) else {
                 continue;
             };
-            let attempt_profile = if job.facts.is_some() {
-                job.dir.cached_attempt_profile()
-            } else {
-                job.dir.attempt_profile()
-            };
-            if let Some(attempt_profile) = &attempt_profile {
-                job.meter.update_from_profile(attempt_profile);
-            }
-            if job.meter.sample(attempt.job, sample) {
-                let elapsed_ms =
-                    (anthill_executor::os::clock::boot_time_ms() - job.start_ms).max(0) as u64;
-                sample.put(metric::ELAPSED.of_job(attempt.job), elapsed_ms);
-                if let Some(attempt_profile) = attempt_profile {
-                    job.meter.rank_metrics.sample(attempt.job, &attempt_profile, sample);
-                }
-                for own in job.custom_metrics.iter_mut() {
-                    own.sample(attempt.job, sample);
-                }
-            } else if job.meter.sampled_cpu_usec() == 0 && job.facts.is_some() {
+            let has_processes = job.sample(attempt.job, sample);
+            if !has_processes && job.meter.sampled_cpu_usec() == 0 && job.facts.is_some() {
                 // The job is waiting for its other nodes. Drop it for now, since its start time is
                 // reset when it begins.
                 continue;

@@ -51,7 +51,7 @@ pub enum SupervisorCommand {
     /// a dead agent leaves nothing frozen.
     Pause,
     Resume,
-    /// Does nothing. The agent's watchdog checks whether the supervisor has read it.
+    /// Only wakes the supervisor. The agent's watchdog checks whether the supervisor has read it.
     Ping,
     /// Saves the stack profile now, with a snapshot of where each thread is.
     SaveStacks,

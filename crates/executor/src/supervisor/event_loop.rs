@@ -25,6 +25,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
 use super::close_timeout::with_close_timeout;
+use super::doze::{DOZE, Doze};
 use super::exec::{ChildKind, Spawner};
 use super::freezer::Freezer;
 use super::kill::{kill_until_gone, signal_all};
@@ -84,6 +85,7 @@ pub(super) struct EventLoop<'a> {
     /// frequent checks.
     newest_task_at: Option<Instant>,
     next_check: Instant,
+    doze: Doze,
     applied_revision: Revision,
     /// The revoked tokens that were last passed to the step daemon.
     revoked_tokens: Option<Box<RevokedTokens>>,
@@ -136,6 +138,7 @@ impl<'a> EventLoop<'a> {
             started_at,
             newest_task_at: (launch.share == 0).then_some(now),
             next_check: now + MIN_CHECK_INTERVAL,
+            doze: Doze::default(),
             applied_revision: Revision::default(),
             revoked_tokens: None,
             limits: TimeLimits::new(wanted),
@@ -149,16 +152,22 @@ impl<'a> EventLoop<'a> {
     pub(super) fn run(mut self, main_process: Pid, mut submitter: Option<&UnixStream>) -> Outcome {
         self.main_process.0 = main_process;
         self.apply_desired_state();
+        let mut is_dozing = false;
         loop {
             let has_children = self.reap();
             let now = Instant::now();
             let has_ended = self.main_process.1.is_some();
-            if has_ended || now >= self.next_check {
+            if has_ended || now >= self.next_check || (is_dozing && !self.may_doze(now)) {
                 self.check();
                 let age = self.newest_task_at.map_or(Duration::MAX, |at| now - at);
                 let pause = (age / CHECK_AGE_DIVISOR).clamp(MIN_CHECK_INTERVAL, MAX_CHECK_INTERVAL);
                 let pause = pause.min(self.steps.meter.check_interval());
                 self.next_check = (now + pause).min(self.recorder.next_check_at());
+                is_dozing = self.may_doze(now);
+                if is_dozing {
+                    self.recorder.doze();
+                    self.next_check = now + DOZE;
+                }
             }
             // A supervisor that was held up may not have read the command about an extension yet.
             let limit_at = self.freezer.deadline_after(self.limits.limit_seconds());
@@ -201,6 +210,14 @@ impl<'a> EventLoop<'a> {
         self.recorder.pauses = self.freezer.pauses();
         let all_dead = self.kill_all();
         self.outcome(all_dead)
+    }
+
+    fn may_doze(&mut self, now: Instant) -> bool {
+        let needs_checks = self.ending.is_some()
+            || self.launch.time_share.is_some()
+            || self.freezer.needs_checks()
+            || self.steps.meter.check_interval() < DOZE;
+        self.doze.observe(self.cgroup.filter(|_| !needs_checks).and_then(Cgroup::cpu_usec), now)
     }
 
     /// Reaps exited children. Returns whether any child is left.
@@ -263,8 +280,9 @@ impl<'a> EventLoop<'a> {
             self.next_check = Instant::now();
             self.recorder.force_scan();
         }
-        if has_report {
-            self.recorder.receive();
+        // The totals of a job that uses no CPU time still change while it waits for storage or MPI.
+        if has_report && self.recorder.receive() {
+            self.doze = Doze::default();
         }
         if has_request {
             with_close_timeout(|| self.handle_requests());
@@ -307,6 +325,8 @@ impl<'a> EventLoop<'a> {
         }
         if commands.contains(&(SupervisorCommand::SaveStacks as u8)) {
             self.recorder.save_stacks();
+            // The request ends the profiler's doze.
+            self.doze = Doze::default();
         }
         if commands.contains(&(SupervisorCommand::ReloadState as u8)) {
             self.apply_desired_state();

@@ -85,6 +85,11 @@ impl<'a> Freezer<'a> {
         self.notice.as_ref().filter(|it| it.leaves_at_ms <= boot_time_ms()).map(|it| it.why)
     }
 
+    /// Whether [`Self::check`] has anything to do.
+    pub(super) fn needs_checks(&self) -> bool {
+        self.frozen.is_some() || self.notice.is_some() || self.lease.is_some()
+    }
+
     fn update(&mut self) {
         let causes = [
             self.notice.as_ref().map(|_| FreezeCause::Owner),

@@ -12,6 +12,7 @@
 mod attempt_resources;
 mod close_timeout;
 mod credentials;
+mod doze;
 mod event_loop;
 mod exec;
 pub mod fork_server;

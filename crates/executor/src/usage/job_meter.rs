@@ -74,6 +74,13 @@ impl JobMeter {
         self.cpu_usec
     }
 
+    /// Whether the job has used no CPU time since the last sample. Only a cgroup can tell cheaply,
+    /// so this is false without one.
+    pub fn is_idle(&self) -> bool {
+        let own_cgroup = self.cgroup.as_ref().filter(|_| self.usage_meter.is_none());
+        own_cgroup.and_then(Cgroup::cpu_usec) == Some(self.cpu_usec)
+    }
+
     /// Copies the figures that only the supervisor can measure.
     pub fn update_from_profile(&mut self, attempt_profile: &AttemptProfile) {
         self.supervisors_peak_bytes = attempt_profile.memory_peak_bytes;

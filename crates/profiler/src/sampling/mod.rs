@@ -51,6 +51,9 @@ pub use totals::Totals;
 /// The most threads in one node's snapshot.
 const MAX_SNAPSHOT_THREADS: usize = 2048;
 
+/// How long a job may have been awake before a dozing profiler learns of it.
+const WAKE_DELAY: Duration = Duration::from_secs(1);
+
 /// The job that a profiler watches.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Subject {
@@ -81,6 +84,7 @@ pub struct Profiler {
     interval_began_at: Instant,
     /// Whether any process ran in the last interval, and so may start others.
     is_awake: bool,
+    is_dozing: bool,
     frozen_since: Option<Instant>,
     /// Set until the first interval ends, if the job had been running long before the profiler.
     has_missed_start: bool,
@@ -115,6 +119,7 @@ impl Profiler {
             clock: StepDetector::starting_now(),
             interval_began_at: Instant::now(),
             is_awake: true,
+            is_dozing: false,
             frozen_since: None,
             has_missed_start,
             subject,
@@ -208,6 +213,7 @@ impl Profiler {
             let timeout = self.next_tick().map(|at| at.saturating_duration_since(Instant::now()));
             let wakeups = self.shared.samplers.wait(timeout);
             let now = Instant::now();
+            self.end_doze(now);
             for wakeup in wakeups {
                 match wakeup {
                     Wakeup::Descriptor => is_readable = true,
@@ -227,6 +233,21 @@ impl Profiler {
             if self.next_tick().is_some_and(|at| now >= at) {
                 self.tick(now);
             }
+        }
+    }
+
+    /// Notes that the job is asleep, and that no interval need end until it wakes.
+    pub fn doze(&mut self) {
+        self.is_dozing = self.next_tick().is_none() && self.frozen_since.is_none();
+    }
+
+    /// Records the time for which the job is known to have slept as an interval of its own.
+    /// Otherwise the job's first work after waking would be spread over all of that time.
+    fn end_doze(&mut self, now: Instant) {
+        if std::mem::take(&mut self.is_dozing) && now - self.interval_began_at > 2 * WAKE_DELAY {
+            let until = now - WAKE_DELAY;
+            self.processes.values_mut().for_each(|process| process.stay_until(until));
+            self.record_interval(None, || Timestamp::now() - WAKE_DELAY, false, until);
         }
     }
 
@@ -331,6 +352,19 @@ impl Profiler {
         }
         self.look(true, now);
         self.set_frozen(self.frozen_since.is_some(), now);
+        let at = || mark.unwrap_or_else(Timestamp::now);
+        self.record_interval(job_cpu_seconds, at, mark.is_some(), now);
+        fd_cache::begin_round();
+    }
+
+    /// Ends the interval at `now`, which `at` gives on the wall clock.
+    fn record_interval(
+        &mut self,
+        job_cpu_seconds: Option<f64>,
+        at: impl FnOnce() -> Timestamp,
+        is_mark: bool,
+        now: Instant,
+    ) {
         let length = now - std::mem::replace(&mut self.interval_began_at, now);
         self.is_awake = false;
         for process in self.processes.values_mut() {
@@ -340,8 +374,8 @@ impl Profiler {
             self.record_short_lived(seconds);
         }
         self.follow_clock();
-        let at = mark.unwrap_or_else(Timestamp::now);
-        self.shared.observer.recorder.end_interval(at, mark.is_some());
+        let at = at();
+        self.shared.observer.recorder.end_interval(at, is_mark);
         // Count an interval in which the job was frozen as progress, so that a freeze is not
         // reported as a stall.
         let frozen = std::mem::take(&mut self.shared.frozen);
@@ -356,7 +390,6 @@ impl Profiler {
         if !self.pacing.is_in_fast_phase(now) && std::mem::take(&mut self.shared.samplers.is_fast) {
             self.processes.values_mut().for_each(Process::slow_down);
         }
-        fd_cache::begin_round();
     }
 
     /// If the wall clock has been set, shifts every recorded time by the same amount.

@@ -206,6 +206,10 @@ impl Process {
         self.threads.values_mut().for_each(|thread| thread.skip_look(self.image.pid, now));
     }
 
+    pub(super) fn stay_until(&mut self, until: Instant) {
+        self.threads.values_mut().for_each(|thread| thread.stay_until(until));
+    }
+
     /// Treats every thread as ended.
     pub(super) fn end(&mut self, shared: &mut Shared, now: Instant) {
         self.drain(None, shared, now);

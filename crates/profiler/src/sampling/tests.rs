@@ -106,6 +106,23 @@ fn a_sleeping_job_needs_no_ticks_and_a_busy_one_does() {
 }
 
 #[test]
+fn a_doze_becomes_an_interval_that_ends_a_second_before_the_job_wakes() {
+    let mut job = Job::running("exec sleep 600");
+    while !job.profiler.is_dozing {
+        std::thread::sleep(Duration::from_millis(5));
+        job.profiler.end_interval(None, None, Instant::now());
+        job.profiler.doze();
+    }
+    let began_at = job.profiler.interval_began_at;
+    let mut interval_seconds_after = |seconds| {
+        job.profiler.doze();
+        job.profiler.end_doze(began_at + Duration::from_secs(seconds));
+        (job.profiler.interval_began_at - began_at).as_secs()
+    };
+    assert_eq!([2, 15].map(&mut interval_seconds_after), [0, 14]);
+}
+
+#[test]
 fn a_process_is_watched_from_40_ms_and_sampled_from_5_ms_of_cpu_time() {
     let is_unwatched_while_young = (0..100).any(|_| {
         let mut job = Job::unlisted("exec sleep 600", Duration::ZERO);

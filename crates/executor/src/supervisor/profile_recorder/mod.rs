@@ -131,11 +131,18 @@ impl<'a> ProfileRecorder<'a> {
         self.profilers.descriptors()
     }
 
-    /// Handles the profiler's messages.
-    pub(super) fn receive(&mut self) {
-        if self.profilers.receive(self.dir) {
+    /// Handles the profiler's messages. Returns whether its totals have changed.
+    pub(super) fn receive(&mut self) -> bool {
+        let has_new_totals = self.profilers.receive(self.dir);
+        if has_new_totals {
             self.write(None);
         }
+        has_new_totals
+    }
+
+    /// Tells the profiler that the job is asleep, and will be checked less often.
+    pub(super) fn doze(&mut self) {
+        self.profilers.send(&Command::Doze);
     }
 
     pub(super) fn set_frozen(&mut self, is_frozen: bool) {

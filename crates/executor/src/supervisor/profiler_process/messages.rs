@@ -23,6 +23,8 @@ pub(in crate::supervisor) enum Command {
         /// The time of the `anthill mark` that ends the interval, if one does.
         mark: Option<Timestamp>,
     },
+    /// The job is asleep, and no interval will end until about a second after it wakes.
+    Doze,
     /// Asks for the profile now, with a snapshot of where the threads are.
     SendProfile,
     /// The job is about to be stopped at its time limit.

@@ -114,6 +114,7 @@ impl Service {
                     self.send_profile(false, now)?;
                 }
             }
+            Command::Doze => self.profiler.doze(),
             Command::SendProfile => {
                 self.profiler.end_interval(None, None, now);
                 self.send_profile(true, now)?;

@@ -313,6 +313,14 @@ impl Thread {
         self.blocked.extend(self.last_blocked.clone().map(|it| (it, weight.as_secs_f64())));
     }
 
+    /// Takes the thread to have stayed where it was last seen, without running, up to `until`.
+    pub(super) fn stay_until(&mut self, until: Instant) {
+        let Some(weight) = until.checked_duration_since(self.looked_at) else { return };
+        self.looked_at = until;
+        self.counters.age = (until - self.started_at).as_secs_f64();
+        self.blocked.extend(self.last_blocked.clone().map(|it| (it, weight.as_secs_f64())));
+    }
+
     fn note_activity(&mut self, observation: &Observation, now: Instant) {
         if observation.activity == Activity::Computing {
             self.waiting = None;

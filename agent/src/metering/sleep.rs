@@ -1,0 +1,62 @@
+//! Repeats a sleeping job's last values, which saves reading a dozen files for it every second.
+//!
+//! A job's processes, threads and I/O change only if it uses CPU time, so that one counter shows
+//! when the job wakes. A job that waits for a CPU or for storage is not asleep, because its pressure
+//! and wait times keep changing.
+
+use anthill_protocol::telemetry::metric::SeriesKey;
+
+/// A job is asleep once this many readings in a row have found nothing changed.
+const MIN_UNCHANGED_READINGS: u32 = 5;
+/// The most rounds for which values are repeated. The kernel may reclaim a sleeping job's memory.
+const MAX_REPEATS: u32 = 14;
+
+#[derive(Default)]
+pub(super) struct Sleep {
+    /// The job's values at the last reading.
+    pub(super) values: Vec<(SeriesKey, i64)>,
+    unchanged_readings: u32,
+    repeats: u32,
+}
+
+impl Sleep {
+    pub(super) fn is_asleep(&self) -> bool {
+        self.unchanged_readings >= MIN_UNCHANGED_READINGS
+    }
+
+    /// Whether a job that is still asleep may skip this round's reading.
+    pub(super) fn skips_reading(&mut self) -> bool {
+        self.repeats += 1;
+        self.repeats <= MAX_REPEATS
+    }
+
+    pub(super) fn note_reading(&mut self, values: &[(SeriesKey, i64)]) {
+        self.repeats = 0;
+        if self.values == values && !values.is_empty() {
+            self.unchanged_readings = self.unchanged_readings.saturating_add(1);
+        } else {
+            self.unchanged_readings = 0;
+            self.values = values.to_vec();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::telemetry::metric::MEMORY_USED;
+
+    use super::*;
+
+    #[test]
+    fn a_job_is_read_every_15_s_after_five_unchanged_readings_until_one_differs() {
+        let mut sleep = Sleep::default();
+        let read_rounds = (0..38).filter(|&round| {
+            let is_read = !(sleep.is_asleep() && sleep.skips_reading());
+            if is_read {
+                sleep.note_reading(&[(MEMORY_USED.of_node(), i64::from(round > 30))]);
+            }
+            is_read
+        });
+        assert_eq!(Vec::from_iter(read_rounds), [0, 1, 2, 3, 4, 5, 20, 35, 36, 37]);
+    }
+}
