@@ -105,3 +105,15 @@ fn a_query_at_the_limits_of_size_runs_and_a_larger_one_is_refused() {
     run(bytes(256 * 1024)).unwrap();
     is_refused(run(bytes(256 * 1024 + 1)), "262144 bytes");
 }
+
+#[test]
+fn an_answer_has_at_most_ten_notes() {
+    for (metrics, notes) in [(10, 10), (11, 10)] {
+        let mut storage = Storage::default();
+        for metric in 0..metrics {
+            load(&mut storage, &["load 1s", &format!("gauge{metric}{{node=\"a\"}} 1 2")]);
+        }
+        let answer = each_second(&storage, "sum(rate({node=\"a\"}[1m]))", AMPLE).unwrap();
+        assert_eq!(answer.infos.len(), notes);
+    }
+}
