@@ -105,7 +105,8 @@ fn line(jobs: Vec<&JobView>, has_findings: bool) -> Vec<String> {
         or_dash(peak.map(format_size)),
     ];
     cells.extend(has_findings.then(|| findings(&jobs)));
-    let reason = common_reason.map(|reason| reason + start.as_deref().unwrap_or_default());
+    let reason = common_reason
+        .map(|reason| output::with_local_times(&reason) + start.as_deref().unwrap_or_default());
     cells.push(reason.unwrap_or_default());
     cells
 }

@@ -45,7 +45,9 @@ pub(super) async fn priority(
         if jobs.iter().all(|job| job.id != id && job.id.submission() != id) {
             let job: Box<JobView> = client.request(Request::Record(id)).await?;
             let why = job.reason.as_ref().filter(|_| job.state == JobState::Pending);
-            let why = why.map_or(job.state.to_string(), |why| format!("pending: {why}"));
+            let why = why.map_or(job.state.to_string(), |why| {
+                format!("pending: {}", output::with_local_times(why))
+            });
             note(format_args!("Job {id} is not listed; it is {why}."));
         }
     }

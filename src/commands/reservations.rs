@@ -286,6 +286,8 @@ async fn update(client: &Client, change: ReservationCommand, format: Format) -> 
     let one: ReservationView = client.request(request).await?;
     if !one.state.is_over() {
         note_displaced(&one);
+    } else if let Some(jobs) = one.jobs.as_ref().filter(|jobs| !jobs.running.is_empty()) {
+        note(format_args!("Stopping the jobs in it: {}.", output::list(&jobs.running)));
     }
     match format {
         Format::Table if one.state.is_over() => note(format_args!("Released {}.", one.id)),

@@ -79,7 +79,7 @@ fn job_line(ids: String, job: &JobView) -> Vec<String> {
             + limit.unwrap_or_default().as_str(),
         or_dash(job.usage.memory_peak_bytes.map(format_size)),
         or_dash(job.elapsed_seconds.map(format_duration)),
-        job.reason.clone().unwrap_or_else(|| summary::nodes(job)),
+        job.reason.as_deref().map_or_else(|| summary::nodes(job), output::with_local_times),
     ]
 }
 

@@ -21,7 +21,7 @@ let dismissal = 0;
  * @param {"fine" | "warning" | "critical"} tone
  * @param {(string | Element)[]} content
  */
-function showOutcome(tone, ...content) {
+export function showOutcome(tone, ...content) {
   const dismiss = () => outcome.replaceChildren();
   const button = Object.assign(document.createElement("button"), { type: "button", textContent: "Dismiss", onclick: dismiss });
   outcome.className = `card verdict ${tone}`;
@@ -36,7 +36,7 @@ function sentence(message) {
 }
 
 /** @param {unknown} error */
-function explain(error) {
+export function explain(error) {
   if (!(error instanceof ApiError)) throw error;
   return error.needsSignIn ? [`${error.message} `, signInLink()] : [sentence(error.message)];
 }
@@ -89,7 +89,7 @@ async function confirmFields(fields) {
 }
 
 /** Returns a random whole number that JSON can hold exactly. */
-function newRequestId() {
+export function newRequestId() {
   return Number(crypto.getRandomValues(new BigUint64Array(1))[0] >> 11n);
 }
 

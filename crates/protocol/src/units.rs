@@ -176,6 +176,24 @@ fn whole_days(text: &str, today: Date) -> Option<(Date, Span)> {
         .or_else(|| date(&format!("{text}-01-01")).zip(Some(Span::new().years(1))))
 }
 
+/// Splits a sentence, such as a job's reason, after each word that is an RFC 3339 instant in UTC.
+/// Each piece is the text before an instant, and the instant. The collector cannot know a reader's
+/// time zone, so it writes instants that way for the command line and the pages to convert.
+pub fn split_at_instants(text: &str) -> Vec<(&str, Option<Timestamp>)> {
+    const LENGTH: usize = "2027-03-01T14:00:00Z".len();
+    let mut pieces = Vec::new();
+    let mut done = 0;
+    for start in text.match_indices(' ').map(|(index, _)| index + 1) {
+        let word = text.get(start..start + LENGTH).filter(|word| !word.contains(' '));
+        if let Some(instant) = word.filter(|it| it.ends_with('Z')).and_then(|it| it.parse().ok()) {
+            pieces.push((&text[done..start], Some(instant)));
+            done = start + LENGTH;
+        }
+    }
+    pieces.push((&text[done..], None));
+    pieces
+}
+
 /// Returns a name for this machine's time zone that [`parse_zone`] accepts, if it has one.
 pub fn own_zone_name() -> Option<String> {
     let name = TimeZone::system().iana_name().map(Into::into).or(std::env::var("TZ").ok());
@@ -377,6 +395,13 @@ mod tests {
         for text in ["2027-12-31 00:00", "2027-12-31T00:00Z", "now", "-2d", "1798200000", "soon"] {
             assert_eq!(parse_inclusive_end(text, &now), parse_instant(text, &now), "{text}");
         }
+    }
+
+    #[test]
+    fn the_instants_in_a_sentence_are_found() {
+        let pieces = split_at_instants("é until 2027-03-01T14:00:00Z, not 2027-13-01T14:00:00Z");
+        let instant = "2027-03-01T14:00:00Z".parse().ok();
+        assert_eq!(pieces, [("é until ", instant), (", not 2027-13-01T14:00:00Z", None)]);
     }
 
     #[test]

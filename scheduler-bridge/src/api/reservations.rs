@@ -63,7 +63,13 @@ impl Api {
         let scheduler = self.consensus.scheduler();
         scheduler.reservations().get(&id).ok_or(ApiError::NoSuchJob(id))?;
         let selected = scheduler.occurrences_from(id).take(if onward { usize::MAX } else { 1 });
-        Ok(selected.map(|one| self.reservation_view(caller, &scheduler, one)).collect())
+        let views = selected.map(|one| {
+            let view = self.reservation_view(caller, &scheduler, one);
+            // Counting the jobs reads the whole queue, which is too slow to do for a whole series.
+            let jobs = (!onward && view.url.is_some()).then(|| scheduler.reservation_jobs(one));
+            ReservationView { jobs, ..view }
+        });
+        Ok(views.collect())
     }
 
     fn booker_role(&self, caller: &Caller, is_maintenance: bool) -> Option<BookerRole> {

@@ -11,7 +11,6 @@ use anthill_protocol::api::view::{
 };
 use anthill_protocol::job::resources::{MailEvent, Resources};
 use anthill_protocol::job::{JobRecord, JobState, NodeShare, Usage};
-use anthill_protocol::reservation::format_local_time;
 use anthill_protocol::rpc::request::{ApiError, forbidden};
 use anthill_protocol::{AttemptId, JobId, Name};
 use anthill_scheduler::Job;
@@ -172,8 +171,8 @@ impl JobViews {
         {
             view.must_end_by = Some(deadline.at());
             view.reason.get_or_insert_with(|| {
-                let by = format_local_time(deadline.at());
-                format!("it must end by {by}, before the reservation {}", deadline.reservation)
+                let by = deadline.at();
+                format!("it must end by {by:.0}, before the reservation {}", deadline.reservation)
             });
         }
         if record.state == JobState::Pending {

@@ -28,10 +28,6 @@ const LINGER: SignedDuration = SignedDuration::from_hours(2);
 #[template(path = "calendar.html")]
 struct CalendarPage {
     frame: Frame,
-    /// The key that authorises bookings, for a user signed in by the proxy. Other users get their
-    /// key from the sign-in link.
-    key: String,
-    is_admin: bool,
     listed: Vec<ReservationView>,
     pager: Pager,
 }
@@ -42,12 +38,7 @@ pub(super) async fn page(session: Extension<Session>, RawQuery(query): RawQuery)
     listed.retain(|one| !(one.state.is_over() && one.changed_at <= one.from));
     let pager = Pager::from_query(query.as_deref(), RESERVATIONS_PER_PAGE, listed.len())?;
     let listed = listed.drain(pager.rows.clone()).collect();
-    let bridge = &session.state.bridge;
-    let caller = &session.caller;
-    let key = if session.is_proxied { bridge.page_key(caller) } else { String::new() };
-    let frame = session.frame("Calendar", true);
-    let is_admin = bridge.is_admin(caller);
-    render(CalendarPage { frame, key, is_admin, listed, pager })
+    render(CalendarPage { frame: session.frame("Calendar", true), listed, pager })
 }
 
 #[derive(Deserialize)]

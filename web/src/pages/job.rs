@@ -51,6 +51,8 @@ struct JobPage<'a> {
     output: String,
     /// The violations, if this is a reservation's page.
     intrusions: Vec<ViolationRecord>,
+    /// For a reservation that is still on the calendar, its entry there.
+    booking: Option<ReservationView>,
     /// The HTML of the buttons that act on the job.
     actions: String,
 }
@@ -78,6 +80,7 @@ impl<'a> JobPage<'a> {
             actions: String::new(),
             output: String::new(),
             intrusions: Vec::new(),
+            booking: None,
         })
     }
 
@@ -194,6 +197,7 @@ impl<'a> JobPage<'a> {
             {
                 None
             }
+            (JobState::Pending, ..) if self.booking.is_some() => None,
             (_, Some(reason), _) => Some(format::sentence(reason)),
             (JobState::Pending, ..) => Some("Waiting to start.".into()),
             (JobState::Failed, _, Some(code)) => {
@@ -232,16 +236,16 @@ pub(super) async fn page(
     if let Some(counts) = profile.job.array {
         return array::page(&session, frame, profile.job, counts, query.as_deref()).await;
     }
-    let mut intrusions = Vec::new();
+    let mut booking = None;
     if id.is_reservation() {
-        let booked = session.request::<ReservationView>(Request::Reservation(id)).await;
-        intrusions.extend(booked.into_iter().flat_map(|booked| booked.intrusions));
+        booking = session.request::<ReservationView>(Request::Reservation(id)).await.ok();
     }
+    let intrusions = booking.iter().flat_map(|one| one.intrusions.clone()).collect();
     let stack_section = StackSection::for_job(&session, &profile.job, &view).await?;
     let actions = super::job_actions::render(&session, &profile.job).await?;
     run_blocking(move || {
         let page = JobPage::new(&profile, frame, view)?;
-        render(JobPage { stack_section, script, output, intrusions, actions, ..page })
+        render(JobPage { stack_section, script, output, intrusions, booking, actions, ..page })
     })
     .await
 }

@@ -11,6 +11,7 @@ use super::error;
 pub(crate) const STYLE: &str = concat!(
     include_str!("../../assets/site.css"),
     include_str!("../../assets/charts.css"),
+    include_str!("../../assets/calendar.css"),
     include_str!("../../assets/print.css")
 );
 pub(crate) const SCRIPT: &str = include_str!("../../assets/site.js");
@@ -43,6 +44,11 @@ static ASSETS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         ("live.js", include_str!("../../assets/live.js")),
         ("patch.js", include_str!("../../assets/patch.js")),
         ("calendar.js", include_str!("../../assets/calendar.js")),
+        ("calendar/form.js", include_str!("../../assets/calendar/form.js")),
+        ("calendar/grid.js", include_str!("../../assets/calendar/grid.js")),
+        ("calendar/pointer.js", include_str!("../../assets/calendar/pointer.js")),
+        ("calendar/reservations.js", include_str!("../../assets/calendar/reservations.js")),
+        ("calendar/times.js", include_str!("../../assets/calendar/times.js")),
         ("zone.js", include_str!("../../assets/zone.js")),
     ]
 });

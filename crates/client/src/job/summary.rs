@@ -10,7 +10,7 @@ use anthill_protocol::job::licenses::format_licenses;
 use anthill_protocol::units::{format_count, format_duration, format_energy, format_size};
 use anyhow::Result;
 
-use crate::terminal::output::{self, local_time, note, or_dash};
+use crate::terminal::output::{self, local_time, note, or_dash, with_local_times};
 
 const MAX_RANKS_SHOWN: usize = 16;
 
@@ -21,7 +21,8 @@ pub(super) fn row(name: &str, value: impl ToString) -> Vec<String> {
 /// Describes a job's state, such as `failed with exit code 3` or `timeout: reached its time limit
 /// of 1m`.
 fn state(job: &JobView) -> String {
-    describe_state(job.state, job.reason.as_deref(), job.exit_code)
+    let reason = job.reason.as_deref().map(with_local_times);
+    describe_state(job.state, reason.as_deref(), job.exit_code)
 }
 
 pub(super) fn describe_state(state: JobState, reason: Option<&str>, code: Option<i32>) -> String {
@@ -251,7 +252,10 @@ pub fn print_details(job: &JobView, functions: &[String]) -> Result<()> {
     );
     rows.extend(job.errors.as_ref().map(|path| row("Errors", path)));
     rows.extend(job.slurm_id.as_ref().map(|name| row("Run by Slurm", format!("as job {name}"))));
-    let changes = job.changes.iter().map(|it| format!("{}, {}", local_time(it.at), it.label));
+    let changes = job
+        .changes
+        .iter()
+        .map(|it| format!("{}, {}", local_time(it.at), with_local_times(&it.label)));
     rows.extend(changes.map(|change| row("Changed", change)));
     rows.extend((job.attempt > 1).then(|| row("Attempt", job.attempt)));
     rows.extend(

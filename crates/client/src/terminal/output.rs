@@ -136,6 +136,14 @@ pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     or_dash(Some(items.join(",")).filter(|list| !list.is_empty()))
 }
 
+/// Rewrites the instants in a sentence from the collector in this machine's time zone.
+pub fn with_local_times(text: &str) -> String {
+    let pieces = anthill_protocol::units::split_at_instants(text).into_iter();
+    pieces
+        .map(|(words, at)| words.to_owned() + at.map(local_time).unwrap_or_default().as_str())
+        .collect()
+}
+
 pub fn local_time(at: Timestamp) -> String {
     at.to_zoned_datetime(TimeZone::system()).strftime("%F %T").to_string()
 }

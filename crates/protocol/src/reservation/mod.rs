@@ -316,6 +316,18 @@ pub struct ReservationView {
     pub changed_at: Timestamp,
     /// The URL of the reservation's profile, for users who may see it.
     pub url: Option<String>,
+    /// The jobs that releasing it would affect. They are given only when one reservation is asked
+    /// for, and only to users who may see its profile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub jobs: Option<ReservationJobs>,
+}
+
+/// The unfinished jobs in a reservation.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ReservationJobs {
+    pub running: BTreeSet<JobId>,
+    /// How many jobs have yet to start.
+    pub waiting: usize,
 }
 
 impl ReservationView {

@@ -10,7 +10,9 @@ use std::sync::Arc;
 use anthill_protocol::config::rules::Preemption;
 use anthill_protocol::job::time_sharing::MAX_JOBS_PER_CPU;
 use anthill_protocol::job::{JobRecord, JobState, Outcome};
-use anthill_protocol::reservation::{ReservationRequest, ReservationState, ReservationUpdate};
+use anthill_protocol::reservation::{
+    ReservationJobs, ReservationRequest, ReservationState, ReservationUpdate,
+};
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::{JobId, Name, RandomId, User};
 use jiff::{SignedDuration, Timestamp};
@@ -123,6 +125,18 @@ impl Scheduler {
         let nodes = one.allocations.keys().filter_map(|name| self.nodes.get(name));
         let holdings = nodes.flat_map(|node| &node.holdings);
         holdings.filter(|(_, held)| held.reservation == Some(one.id)).map(|(&id, _)| id)
+    }
+
+    fn jobs_waiting_for(&self, reservation: JobId) -> impl Iterator<Item = JobId> {
+        let waiting = self.jobs.iter().filter(move |(_, job)| {
+            job.record.resources.reservation == Some(reservation) && job.is_waiting()
+        });
+        waiting.map(|(&id, _)| id)
+    }
+
+    pub fn reservation_jobs(&self, one: &Reservation) -> ReservationJobs {
+        let waiting = self.jobs_waiting_for(one.id).count();
+        ReservationJobs { running: self.jobs_in(one).collect(), waiting }
     }
 
     /// Chooses the jobs to preempt so that everything reserved on a node at `at` fits. Preemptible
@@ -343,11 +357,7 @@ impl Transition<'_> {
             self.stop(job, StopReason::Expired(id));
         }
         let next = self.state.occurrences_from(id).nth(1).map(|next| next.id);
-        let waiting =
-            self.state.jobs.iter().filter(|(_, job)| {
-                job.record.resources.reservation == Some(id) && job.is_waiting()
-            });
-        for job in waiting.map(|(&job, _)| job).collect::<Vec<_>>() {
+        for job in self.state.jobs_waiting_for(id).collect::<Vec<_>>() {
             self.move_to_next_occurrence(job, id, next);
         }
         if reason.is_some() {

@@ -162,7 +162,7 @@ impl NodeSearch<'_> {
         let conflicts = self.candidates.iter().filter_map(|&(name, node, amount)| {
             Some((name, node, self.first_conflict(node, amount, periods)?))
         });
-        let (name, node, (period, with)) = conflicts
+        let (name, node, (_, with)) = conflicts
             .min_by_key(|(.., (_, with))| !with.is_reservation())
             .ok_or_else(|| ApiError::Invalid("too few nodes have room".into()))?;
         let other = self.scheduler.reservations.get(&with);

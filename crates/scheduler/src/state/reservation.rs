@@ -156,6 +156,7 @@ impl Reservation {
             sequence: self.sequence,
             changed_at: self.changed_at,
             url: None,
+            jobs: None,
         }
     }
 
