@@ -79,8 +79,14 @@ fn https_beneath_a_path_with_a_proxy_that_names_the_user() {
         let response = ask(&format!("GET /anthill{page}"), &proxied);
         assert_eq!(&response[9..12], "200", "{response}");
         let mut links = response.split("=\"/").skip(1);
-        assert!(links.all(|link| link.starts_with("anthill/")), "{page}: {response}");
+        assert!(
+            links.all(|link| link.starts_with("anthill/") || link.starts_with("anthill\"")),
+            "{page}: {response}"
+        );
     }
+    let page = ask("GET /sessions", &proxied);
+    let key = page.split_once(r#""anthill-key" content=""#).unwrap().1.split_once('"').unwrap().0;
+    let key = format!("X-Anthill-Key: {key}");
     for (request, header, status) in [
         ("GET /jobs/1", &proxied, "200"),
         ("GET /jobs/1", &owner, "401"),
@@ -88,6 +94,13 @@ fn https_beneath_a_path_with_a_proxy_that_names_the_user() {
         ("GET /jobs/1", &format!("{proxied}\r\nX-Remote-User: other"), "401"),
         ("GET /jobs/1", &format!("{SECRET}\r\nX-Remote-User: other"), "404"),
         ("POST /api/v1/jobs/1/cancel", &proxied, "403"),
+        ("POST /api/v1/jobs/9/cancel", &format!("{proxied}\r\n{key}"), "404"),
+        (
+            "POST /api/v1/jobs/9/cancel",
+            &format!("{SECRET}\r\nX-Remote-User: other\r\n{key}"),
+            "403",
+        ),
+        ("POST /api/v1/jobs/9/cancel", &key, "401"),
     ] {
         assert_eq!(&ask(request, header)[9..12], status, "{request} with {header}");
     }

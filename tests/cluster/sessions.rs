@@ -32,7 +32,7 @@ fn await_refusal_everywhere(site: &EnrolledCluster, header: &str) {
 
 #[test]
 fn each_session_and_token_is_listed_and_can_be_revoked_through_any_collector() {
-    let mut site = EnrolledCluster::new(3, 0);
+    let mut site = EnrolledCluster::new(3, 1);
     let [c1, c2, c3] = ["c1", "c2", "c3"].map(|name| site.on(name));
     let named = format!("Authorization: Bearer {}", c1.run("token --name <nightly>"));
     let (cookie, key) = sign_in(&c1, &c1.run("open --print"));
@@ -58,10 +58,10 @@ fn each_session_and_token_is_listed_and_can_be_revoked_through_any_collector() {
     assert!(status == 403 && refusal.contains(r#""needs_sign_in":true"#), "{refusal}");
     assert_eq!(c3.http("GET /sessions", &named).0, 200);
 
-    // A page may act on jobs and nodes, of which there are none, but not change the settings.
+    // A page may act on jobs and nodes, but not change the settings.
     for (request, status) in [
         ("POST /api/v1/jobs/1/cancel", 404),
-        ("POST /api/v1/nodes/n1/drain", 404),
+        ("POST /api/v1/nodes/n1/drain", 202),
         ("PUT /api/v1/admins/other", 403),
         (&revoke, 202),
     ] {

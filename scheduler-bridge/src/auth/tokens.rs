@@ -245,6 +245,7 @@ mod tests {
         let caller =
             tokens.verify(TokenPurpose::Api, &old, &settings, Timestamp::UNIX_EPOCH).unwrap();
         assert_eq!((caller.user, caller.voucher), (user(), Voucher::Unknown));
+        assert_eq!(caller.presented.unwrap().kind, CredentialKind::Token);
     }
 
     #[test]

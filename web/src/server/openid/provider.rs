@@ -195,8 +195,7 @@ impl Provider {
             .map_err(failed_to(ASK))?
             .request(&send)
             .map_err(failed_to(ASK))?;
-        let more = serde_json::to_value(user_info).map_err(failed_to(ASK))?;
-        Ok(if are_enough(&more) { more } else { claims })
+        serde_json::to_value(user_info).map_err(failed_to(ASK))
     }
 
     pub(super) fn sign_out_url(&self) -> Result<Option<String>, ProviderError> {
