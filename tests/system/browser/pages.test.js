@@ -99,8 +99,7 @@ test("a page follows its job from the queue to its end", () => {
     await page.getByRole("link", { name: "live" }).click();
     writeFileSync(join(folder, "start"), "");
     const { points } = await drawn(page, "cpu");
-    const plot = await page.locator("#chart-cpu .plot").elementHandle();
-    await page.waitForFunction(([plot, count]) => plot.data[0].x.length > count + 1, [plot, points.length]);
+    await page.waitForFunction((count) => document.querySelector("#chart-cpu path.line").getAttribute("d").split("L").length > count + 1, points.length);
     await shoot(page, "running-phone");
     assert.ok(await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth), "it scrolls sideways");
     writeFileSync(join(folder, "stop"), "");
@@ -128,7 +127,7 @@ test("dragging zooms every chart, the pointer shows in all, and a legend hides a
     assert.equal((await drawn(page, "cpu")).points.length, whole);
 
     await page.getByRole("button", { name: "page cache" }).press("Enter");
-    assert.deepEqual(await page.locator("#chart-memory .plot").evaluate((plot) => plot.data.map((one) => one.name)), ["needed"]);
+    assert.deepEqual(await page.locator("#chart-memory g").evaluateAll((all) => all.map((one) => one.dataset.name)), ["needed"]);
     await page.getByLabel("Switch between light and dark").press("Enter");
     await page.reload();
     await drawn(page, "cpu");
@@ -193,7 +192,7 @@ test("a node's page draws its series", () =>
     for (const chart of ["cpu", "memory", "network", "filesystems"]) {
       assert.ok((await drawn(page, chart)).points.length >= 8, chart);
     }
-    await page.locator("#chart-cores .hm image").waitFor();
+    await page.locator("#chart-cores canvas").waitFor();
     await shoot(page, "node");
   }));
 

@@ -116,7 +116,7 @@ test("a saved report has the ranks, their difference and periods, and no folders
     assert.match(await page.locator("#selected-time").innerText(), /from /);
     assert.equal(await page.getByLabel(/^Rank/).inputValue(), "");
     const second = await period.inputValue();
-    const plot = page.locator(".js-plotly-plot .nsewdrag").first();
+    const plot = page.locator(".plot-area").first();
     await plot.scrollIntoViewIfNeeded();
     const { x, y, width, height } = await plot.boundingBox();
     await page.mouse.move(x + 0.02 * width, y + height / 2);

@@ -31,9 +31,12 @@ before(() => {
 });
 after(() => anthill("down"));
 
+// Returns each row's name, and how much colour is painted in it.
 async function heatMap(page) {
-  await page.locator("#chart-heat .hm image").waitFor();
-  return page.locator("#chart-heat .plot").evaluate(({ data: [{ y, z }] }) => z.map((row, n) => [y[n], row.reduce((sum, value) => sum + value, 0)]));
+  return page.locator("#chart-heat canvas").evaluate((canvas) => JSON.parse(canvas.closest("figure").dataset.chart).traces.map(({ name }, row) => {
+    const { data } = canvas.getContext("2d").getImageData(0, row, canvas.width, 1);
+    return [name, data.filter((_, n) => n % 4 === 3).reduce((sum, opacity) => sum + opacity, 0)];
+  }));
 }
 
 test("the one busy rank of 256 is named, and is the stripe in the heat map", () => {
