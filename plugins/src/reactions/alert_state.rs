@@ -165,11 +165,11 @@ impl AlertTracker {
             }
             // Actions that undo something done before a silence still run.
             (AlertAction::Queue(QueueAction::Resume), AlertState::Resolved) => None,
-            (AlertAction::Alertmanager(_), AlertState::Resolved)
-                if alert.actions.iter().any(was_sent) =>
-            {
-                None
-            }
+            // A receiver that was told of the firing would otherwise believe in it forever.
+            (
+                AlertAction::Alertmanager(_) | AlertAction::Webhook(_) | AlertAction::Email(_) | AlertAction::Run(_),
+                AlertState::Resolved,
+            ) if alert.actions.iter().any(was_sent) => None,
             _ if is_silenced => held_back(SILENCED),
             (AlertAction::Queue(_) | AlertAction::Run(_), AlertState::Firing)
                 if is_over && !alert.is_event() =>

@@ -255,6 +255,38 @@ fn a_silence_on_any_node_of_a_wide_job_holds_its_actions_back() {
 }
 
 #[test]
+fn a_silenced_alert_tells_its_resolution_to_exactly_the_receivers_that_got_its_firing() {
+    let cluster = wide_snapshot(1);
+    let silence = Silence {
+        id: 1,
+        plugin: None,
+        nodes: [].into(),
+        job: None,
+        until: Timestamp::MAX,
+        reason: String::new(),
+        by: String::new(),
+    };
+    let silenced = Reactions { silences: [(1, silence)].into(), ..Reactions::default() };
+    for action in [r#"webhook("http://127.0.0.1/")"#, r#"email("u1")"#, r#"run("page")"#] {
+        for was_told in [true, false] {
+            let mut tracker = AlertTracker::default();
+            let script = format!("fn fires(job) {{ true }} fn on_fire(job) {{ {action} }}");
+            evaluator_for(&script).evaluate(&cluster, &mut tracker, true);
+            let alert = tracker.firing().next().unwrap().clone();
+            let at_firing = if was_told { &Reactions::default() } else { &silenced };
+            for (_, index) in tracker.due_actions(at_firing, cluster.at) {
+                let done = (ActionOutcome::Done, None);
+                tracker.finish_action((alert.occurrence, index), done, cluster.at);
+            }
+            tracker.resolve(alert.occurrence, vec![alert.actions[0].action.clone()], cluster.at);
+            // A lane gives up one action in each round.
+            let due: usize = (0..2).map(|_| tracker.due_actions(&silenced, cluster.at).len()).sum();
+            assert_eq!(due, usize::from(was_told), "{action}");
+        }
+    }
+}
+
+#[test]
 fn a_script_is_accepted_at_each_limit_and_refused_past_it() {
     type Script = fn(usize) -> String;
     let limits: [(Script, usize, &str); 4] = [
