@@ -10,6 +10,7 @@ use anthill_consensus::raft::Consensus;
 use anthill_consensus::state::StaticMembership;
 use anthill_consensus::state::committed::CommittedState;
 use anthill_plugins::{LocalPlugins, reactions};
+use anthill_protocol::api::search::Viewer;
 use anthill_protocol::rpc::message::{CollectorHealth, MAX_MESSAGE_BYTES, RelayedRequest};
 use anthill_protocol::rpc::request::{Answer, ApiError, Request};
 use anthill_protocol::{JobId, Name, User, https_url};
@@ -475,6 +476,11 @@ impl Bridge {
 
     pub fn is_admin(&self, caller: &Caller) -> bool {
         self.auth.is_admin(caller)
+    }
+
+    /// Returns whose jobs the caller may look into, or `None` if that is everyone's.
+    pub fn viewer(&self, caller: &Caller) -> Option<Viewer> {
+        self.api.views.viewer(caller)
     }
 
     /// Returns what the caller may do to a job, if anything, so that a page offers only that.

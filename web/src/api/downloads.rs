@@ -17,11 +17,12 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Json};
+use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{ApiBuilder, NoInput, series};
+use super::{ApiBuilder, NoInput, file_names, series};
 use crate::pages::monthly_report::MonthlyReport;
 use crate::server::error::HttpError;
 use crate::server::parameters::{self, HotspotParameters, UsageParameters, period};
@@ -66,14 +67,16 @@ async fn usage(
     let query = parameters.query()?;
     let query = if format == UsageFormat::Swf { export::for_trace(query) } else { query };
     let by = query.groupings();
+    let name = file_names::usage(&query, Timestamp::now());
     let report = complete_usage(&session, query).await?;
     let bytes = run_blocking(move || export::usage(&report, by, format)).await?;
-    Ok(match format {
-        UsageFormat::Json => download("usage.json", JSON, bytes),
-        UsageFormat::Csv => download("usage.csv", CSV, bytes),
-        UsageFormat::Parquet => download("usage.parquet", PARQUET, bytes),
-        UsageFormat::Swf => download("usage.swf", TEXT, bytes),
-    })
+    let (extension, kind) = match format {
+        UsageFormat::Json => ("json", JSON),
+        UsageFormat::Csv => ("csv", CSV),
+        UsageFormat::Parquet => ("parquet", PARQUET),
+        UsageFormat::Swf => ("swf", TEXT),
+    };
+    Ok(download(&format!("{name}.{extension}"), kind, bytes))
 }
 
 async fn monthly_report(

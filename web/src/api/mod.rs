@@ -5,6 +5,7 @@
 mod admin;
 mod credentials;
 mod downloads;
+mod file_names;
 mod job_updates;
 mod jobs;
 mod json;

@@ -7,13 +7,12 @@ use anthill_protocol::rpc::request::Request;
 use anthill_protocol::{JobId, Name};
 use askama::Template;
 use axum::Extension;
-use axum::extract::RawQuery;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::form::{FilterForm, FormPageResult};
 use super::pager::Pager;
-use super::{Frame, PageResult, format, render};
-use crate::server::parameters;
+use super::{Frame, format, render};
 use crate::server::state::Session;
 
 const PER_PAGE: usize = 100;
@@ -24,8 +23,7 @@ struct AlertParameters {
     plugin: Option<String>,
     node: Option<Name>,
     job: Option<JobId>,
-    /// `to` and `before` select which resolved alerts are shown.
-    to: Option<Timestamp>,
+    /// Selects which resolved alerts are shown.
     before: Option<AlertCursor>,
     /// The page number within the firing alerts.
     page: Option<usize>,
@@ -35,7 +33,8 @@ struct AlertParameters {
 #[template(path = "alerts.html")]
 struct AlertsPage {
     frame: Frame,
-    asked: AlertParameters,
+    form: FilterForm,
+    is_filtered: bool,
     firing: Vec<AlertView>,
     /// The part of `firing` that is shown.
     pager: Pager,
@@ -62,23 +61,30 @@ impl AlertsPage {
     }
 }
 
-pub(super) async fn page(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
-    let asked: AlertParameters = parameters::read(query.as_deref())?;
-    let AlertParameters { plugin, node, job, to, before, page } = asked.clone();
+pub(super) async fn page(session: Extension<Session>, mut form: FilterForm) -> FormPageResult {
+    let asked: AlertParameters = form.read();
+    // `to` selects which resolved alerts are shown.
+    let to = form.parse("to", str::parse::<Timestamp>);
+    let AlertParameters { plugin, node, job, before, page } = asked.clone();
+    let is_filtered = plugin.is_some() || node.is_some() || job.is_some();
     let filter = AlertFilter { plugin, node, job, ..AlertFilter::all_firing() };
-    let firing: Vec<AlertView> = session.request(Request::Alerts(filter.clone())).await?;
+    let firing: Vec<AlertView> =
+        form.request(&session, Request::Alerts(filter.clone())).await?.unwrap_or_default();
     let pager = Pager::new(page, PER_PAGE, firing.len(), |page| {
-        parameters::written(&AlertParameters { page: Some(page), ..asked.clone() })
+        form.link(&AlertParameters { page: Some(page), ..asked.clone() })
     });
     let resolved =
         AlertFilter { all: true, only_resolved: true, to, before, last: Some(PER_PAGE), ..filter };
-    let (past, older) = session.alert_page(resolved).await?;
-    let older =
-        older.map(|_| parameters::written(&AlertParameters { before: older, ..asked.clone() }));
+    let (past, older) =
+        if form.is_valid() { session.alert_page(resolved).await? } else { Default::default() };
+    let older = older.map(|_| form.link(&AlertParameters { before: older, ..asked }));
     let mut reactions: Vec<Script> = session.request(Request::Scripts).await?;
     reactions
         .retain(|one| one.r#type == ScriptType::Reaction && one.status != ScriptStatus::Example);
-    let frame = session.frame("Alerts", to.is_none() && before.is_none());
+    let frame = session.frame("Alerts", form.is_valid() && to.is_none() && before.is_none());
     let silences = session.request(Request::Silences).await?;
-    render(AlertsPage { frame, asked, firing, pager, past, older, silences, reactions })
+    let status = form.status();
+    let page =
+        AlertsPage { frame, form, is_filtered, firing, pager, past, older, silences, reactions };
+    Ok((status, render(page)?))
 }

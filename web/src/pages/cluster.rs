@@ -122,8 +122,18 @@ impl Overview {
         ]
     }
 
-    fn firing(&self) -> String {
-        format_count(self.alerts.len() as u64, "alert")
+    /// Returns the latest alert that needs attention, which a silenced one does not.
+    fn latest_alert(&self) -> Option<&AlertView> {
+        self.alerts.iter().find(|alert| !alert.silenced)
+    }
+
+    fn has_silenced_alerts(&self) -> bool {
+        self.alerts.iter().any(|alert| alert.silenced)
+    }
+
+    fn count_alerts(&self, silenced: bool) -> String {
+        let count = self.alerts.iter().filter(|alert| alert.silenced == silenced).count();
+        format_count(count as u64, "alert")
     }
 
     fn tone(&self) -> &'static str {

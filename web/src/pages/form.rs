@@ -82,6 +82,10 @@ impl FilterForm {
         self.fields.iter().find(|field| field.0 == name).map_or("", |field| &field.1)
     }
 
+    pub(super) fn has_filters(&self) -> bool {
+        self.fields.iter().any(|(name, _)| name != "zone")
+    }
+
     /// Parses a field unless it is empty, and notes the error if that fails.
     pub(super) fn parse<T, E: Display>(
         &mut self,

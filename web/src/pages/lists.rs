@@ -98,6 +98,8 @@ struct QueuePage {
     waiting_pager: Pager,
     running_pager: Pager,
     licenses: Vec<LicenseUse>,
+    /// Whether users see the outlines of each other's jobs.
+    is_public: bool,
 }
 
 pub(super) async fn queue(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
@@ -118,6 +120,7 @@ pub(super) async fn queue(session: Extension<Session>, RawQuery(query): RawQuery
     let licenses = rules.license_uses().collect();
     render(QueuePage {
         licenses,
+        is_public: rules.rules.policy.public_queue,
         frame: session.frame("Queue", true),
         queue,
         waiting_pager,

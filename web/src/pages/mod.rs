@@ -79,6 +79,9 @@ pub(crate) struct Frame {
     /// The page key of a user whom the proxy signed in. Other users get theirs when they sign in.
     pub(crate) key: Option<String>,
     pub(crate) is_admin: bool,
+    /// Says whose jobs the user may see, if not everyone's, so that what is hidden is not taken for
+    /// nothing.
+    pub(crate) restriction: Option<&'static str>,
     /// Why nothing can be changed, while the cluster has no quorum.
     pub(crate) no_quorum: Option<String>,
     /// Whether the browser should keep refreshing the page.
@@ -105,6 +108,13 @@ impl Session {
             user: Some(self.caller.name().into()),
             key: self.is_proxied.then(|| self.state.bridge.page_key(&self.caller)),
             is_admin: self.state.bridge.is_admin(&self.caller),
+            restriction: self.state.bridge.viewer(&self.caller).map(|viewer| {
+                if viewer.managed_accounts.is_empty() {
+                    "Other users' jobs are hidden from you"
+                } else {
+                    "Other users' jobs are hidden from you, except in the accounts that you manage"
+                }
+            }),
             // Any page is refreshed while it has the banner, or the banner would outlast its cause.
             live: live || no_quorum.is_some(),
             no_quorum,
