@@ -43,7 +43,7 @@ pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
     for found in TOKEN.find_iter(text).filter(|found| !found.as_str().starts_with('#')) {
         let token = found.as_str().to_ascii_lowercase();
         // The parser panics on a number of seconds that does not fit in a `Duration`.
-        if (is_in_brackets || is_offset) && parse_str_radix(&token).is_ok_and(is_out_of_range) {
+        if (is_in_brackets || is_offset) && number(&token).is_some_and(is_out_of_range) {
             return Err(parse_error("duration out of range"));
         }
         // Dashboards often fill in `offset 0s`, which the parser accepts only as `offset 0`.
@@ -66,6 +66,11 @@ pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
         return Err(too_large(MAX_REGEXES, "regular expressions"));
     }
     promql_parser::parser::parse(&accepted).map_err(parse_error)
+}
+
+fn number(token: &str) -> Option<f64> {
+    // `parse_str_radix` panics on an `x` in a word that does not begin with a zero.
+    if token.starts_with('0') { parse_str_radix(token).ok() } else { token.parse().ok() }
 }
 
 fn is_out_of_range(seconds: f64) -> bool {

@@ -165,6 +165,9 @@ fn what_is_left_out_or_malformed_is_refused_with_its_cause() {
         ("x OFFSET # why\n NaN", "out of range"),
         ("x @ 1e18", "out of range"),
         ("x[4000000y]", "out of range"),
+        ("x offset x", "parse error"),
+        ("x[1x1]", "parse error"),
+        ("1x1", "parse error"),
         ("", "no expression"),
     ] {
         let error = Query::parse(query).unwrap_err();
