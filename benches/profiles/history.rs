@@ -183,9 +183,8 @@ pub(crate) fn record_wide_job(dir: &Path, end: i64, has_ended: bool) {
 /// runs on eight nodes. They are marked as imported, so that the collector does not look for their
 /// samples.
 pub(crate) fn record_a_year(dir: &Path, year: i64, numbers: Range<u64>, nodes: u32) {
-    let count = (numbers.end - numbers.start) as i64;
     let job = |number: u64| {
-        let start = year + (number - numbers.start) as i64 * 365 * DAY / count;
+        let start = start_in_year(year, &numbers, number);
         let node = fastrand::u32(1..nodes - 7);
         let nodes = node..node + if number.is_multiple_of(10) { 8 } else { 1 };
         let origin = Origin { cluster: "old".into(), sub_cluster: None, job: number };
@@ -201,4 +200,9 @@ pub(crate) fn record_a_year(dir: &Path, year: i64, numbers: Range<u64>, nodes: u
                 .unwrap();
         }
     });
+}
+
+/// The second at which [`record_a_year`] starts the job with this number.
+pub(crate) fn start_in_year(year: i64, numbers: &Range<u64>, number: u64) -> i64 {
+    year + ((number - numbers.start) * 365 * DAY as u64 / (numbers.end - numbers.start)) as i64
 }

@@ -1,9 +1,10 @@
 //! Measures how quickly pages load from a large history.
 //!
-//! `cargo bench --bench profiles [-- pages|stacks|browser]`
+//! `cargo bench --bench profiles [-- pages|stacks|browser|assessments]`
 
 #![allow(clippy::unwrap_used)]
 
+mod assessments;
 mod browser;
 mod history;
 mod stacks;
@@ -49,6 +50,15 @@ impl Cluster {
 
     fn status(&self) -> Value {
         serde_json::from_str(&self.run(ANTHILL, &["status", "--json"])).unwrap()
+    }
+
+    fn print_memory(&self) {
+        let status =
+            fs::read_to_string(format!("/proc/{}/status", self.status()["collectors"][0]["pid"]));
+        println!(
+            "The collector's {}",
+            status.unwrap().lines().find(|line| line.starts_with("VmRSS")).unwrap()
+        );
     }
 
     /// Prints how long a whole response takes, the first time and on repeats.
@@ -150,18 +160,17 @@ fn pages() {
     ] {
         cluster.time(what, path, expected);
     }
-    let status =
-        fs::read_to_string(format!("/proc/{}/status", cluster.status()["collectors"][0]["pid"]));
-    println!(
-        "The collector's {}",
-        status.unwrap().lines().find(|line| line.starts_with("VmRSS")).unwrap()
-    );
+    cluster.print_memory();
 }
 
 fn main() {
     let is_asked = |word: &str| env::args().any(|one| one == word);
-    let parts: [(&str, fn()); 3] =
-        [("pages", pages), ("stacks", stacks::measure), ("browser", browser::measure)];
+    let parts: [(&str, fn()); 4] = [
+        ("pages", pages),
+        ("stacks", stacks::measure),
+        ("browser", browser::measure),
+        ("assessments", assessments::measure),
+    ];
     let runs_all = !parts.iter().any(|(name, _)| is_asked(name));
     for (_, measure) in parts.iter().filter(|(name, _)| runs_all || is_asked(name)) {
         measure();

@@ -9,6 +9,7 @@ mod accounting;
 mod applications;
 mod archives;
 mod as_root;
+mod assessments;
 mod budgets;
 mod coscheduling;
 mod crashes;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fs, thread};
 
-use anthill_test_support::harness::Cluster;
+use anthill_test_support::harness::{Cluster, number};
 use serde_json::Value;
 
 /// Each healthy application, with the options that its user would give.
@@ -156,4 +156,25 @@ fn each_planted_fault_gets_the_finding_that_names_its_place() {
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+#[ignore = "needs Open MPI and NumPy"]
+fn usage_names_a_python_package_and_counts_a_deadlocks_spinning_as_waste() {
+    let cluster = Cluster::start_with(&[]);
+    run(&cluster, "numpy", "--cpus 1", &prepare(&cluster, "numpy"), "numpy");
+    let script = prepare(&cluster, "deadlock");
+    let stuck = run(&cluster, "deadlock", "--tasks 2 --time 30s", &script, "deadlock");
+    let rows = cluster.json(&["usage", "--by", "name,application"]);
+    println!("{rows:#}");
+    assert_eq!(rows[0]["key"], "deadlock/solver");
+    assert!(rows[1]["key"].as_str().unwrap().ends_with(" (numpy)"));
+
+    let [used, spun] = ["cpu_seconds", "cpu_seconds_deadlocked"].map(|it| number(&rows[0][it]));
+    let spent = number(&stuck["usage"]["cpu_seconds"]);
+    assert!((used + spun - spent).abs() < 0.01 && spun > 0.3 * spent);
+    assert_eq!(rows[1]["cpu_seconds_deadlocked"], 0.0);
+    let hotspots = cluster.json(&["hotspots"]);
+    println!("{hotspots:#}");
+    assert!(hotspots["libraries"].to_string().contains("openblas"));
 }

@@ -54,7 +54,12 @@ fn assert_answers_as_it_did(cluster: &Cluster) {
 
 #[test]
 fn the_data_of_format_1_opens_whole_with_or_without_its_catalog() {
-    assert_answers_as_it_did(&with_format_1());
+    let cluster = with_format_1();
+    assert_answers_as_it_did(&cluster);
+    // That release assessed no jobs, so what an assessment would say is unknown.
+    let first = &cluster.json(&["usage", "--by", "job,application"])[0];
+    assert_eq!(first["keys"]["application"], "(unknown)");
+    assert_eq!(first["cpu_seconds_deadlocked"], Value::Null);
     let cluster = with_format_1();
     std::fs::remove_dir_all(cluster.path("cluster/collector-1/data/sled")).unwrap();
     assert_answers_as_it_did(&cluster);

@@ -1,5 +1,6 @@
 //! Tests of a collector without peers. This file has the harness, and tests of storing samples.
 
+mod assessments;
 mod corruption;
 mod earlier_runs;
 mod jobs;

@@ -27,7 +27,7 @@ fn busy_then_idle(id: JobId, start: i64, n: i64) -> Vec<(SeriesKey, i64)> {
 }
 
 /// A job that ran from second 20 to second 420.
-fn ended(id: JobId, state: JobState, cpu_seconds: Option<f64>) -> JobRecord {
+pub(super) fn ended(id: JobId, state: JobState, cpu_seconds: Option<f64>) -> JobRecord {
     let usage = Usage { cpu_seconds, ..Usage::default() };
     let outcome = Outcome { usage, ..Outcome::unmeasured(state, "", at(420.0).unwrap()) };
     let mut job =
@@ -54,7 +54,7 @@ impl LoneCollector {
         [0..edge, edge..1000].map(|period| self.usage(period, live()).cpu_seconds.unwrap().round())
     }
 
-    fn store_summaries(&self) {
+    pub(super) fn store_summaries(&self) {
         let digest = Digest { safe_before: i64::MAX, ..Digest::default() };
         self.history.mesh.live().record(&node(), digest, &node(), Duration::ZERO);
         self.runtime.block_on(self.history.profiles.summarise_finished()).unwrap();

@@ -1,6 +1,7 @@
 //! Tests that record made-up runs, and read them back through the encoding.
 
 mod bounds;
+mod cpu_use;
 mod encoding;
 mod report;
 mod scale;
