@@ -14,6 +14,12 @@ pub enum HistoryError {
     CatalogValue(#[from] anthill_protocol::encoding::codec::DecodeError),
     #[error("{0}")]
     Full(String),
+    #[error("the files of samples kept changing while they were read; try again")]
+    Changing,
+    #[error("the query's time ran out")]
+    OutOfTime,
+    #[error("one node has too many samples of those series; select fewer, or a shorter range")]
+    TooManySamples,
     #[error(transparent)]
     Peer(#[from] CallError),
 }

@@ -12,6 +12,7 @@ use crate::ingest::Ingestor;
 use crate::maintenance::{Maintenance, SCHEDULE};
 use crate::profile::Profiles;
 use crate::profile::stacks::StackProfiles;
+use crate::promql::PromqlEngine;
 use crate::query::QueryEngine;
 use crate::records::Records;
 use crate::remote_write::RemoteWriter;
@@ -36,6 +37,7 @@ pub struct History {
     pub ingestor: Arc<Ingestor>,
     pub records: Arc<Records>,
     pub queries: Arc<QueryEngine>,
+    pub promql: Arc<PromqlEngine>,
     pub profiles: Arc<Profiles>,
     pub usage: Arc<UsageReporter>,
     pub remote_writer: Arc<RemoteWriter>,
@@ -62,6 +64,7 @@ impl History {
             replicas: replicas.clone(),
             records: records.clone(),
         });
+        let promql = Arc::new(PromqlEngine::new(store.clone(), queries.clone()));
         let profiles = Arc::new(Profiles {
             store: store.clone(),
             mesh: mesh.clone(),
@@ -102,6 +105,7 @@ impl History {
             repairer: repairer.clone(),
             profiles: profiles.clone(),
             usage: usage.clone(),
+            promql: promql.clone(),
             disk_budget_bytes: config.disk_budget_bytes,
         });
 
@@ -113,6 +117,7 @@ impl History {
             ingestor,
             records,
             queries,
+            promql,
             profiles,
             usage,
             remote_writer,

@@ -11,6 +11,7 @@
 //! - `records`: [`Records`] stores and finds job records, job blobs, alerts and admin actions.
 //! - `ingest`: [`Ingestor`] receives agents' frames, forwards them to peers and acknowledges them.
 //! - `query`: [`QueryEngine`] gathers samples from all collectors and turns them into series.
+//! - `promql`: [`PromqlEngine`] runs PromQL over the samples and the job records.
 //! - `remote_write`: [`RemoteWriter`] sends samples to Prometheus-compatible receivers.
 //! - `profile`: [`Profiles`] makes job summaries, analyses, findings and assessments, and merges call stacks.
 //! - `usage`: [`UsageReporter`] computes usage statistics.
@@ -24,6 +25,7 @@ mod ingest;
 mod maintenance;
 mod parallel;
 mod profile;
+mod promql;
 mod query;
 mod records;
 mod remote_write;
@@ -39,6 +41,7 @@ pub use ingest::{IngestError, Ingestor};
 pub use profile::stacks::{JobStacks, NodeAnswers, Patience, StackError, StackProfiles};
 pub use profile::summary::is_wide;
 pub use profile::{ProfileInput, Profiles};
+pub use promql::{ClusterFacts, NodeOffer, PromqlEngine};
 pub use query::QueryEngine;
 pub use query::latest::KeyLayouts;
 pub use records::Records;

@@ -329,6 +329,7 @@ impl Bridge {
             authority: authority.clone(),
             history: history.records.clone(),
             query_engine: history.queries.clone(),
+            promql_engine: history.promql.clone(),
             profiles: history.profiles.clone(),
             usage_reporter: history.usage.clone(),
             remote_writer: history.remote_writer.clone(),

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::error::{HistoryError, Result};
 use crate::profile::Profiles;
+use crate::promql::PromqlEngine;
 use crate::replication::Replicas;
 use crate::replication::repair::Repairer;
 use crate::storage::log::LogPosition;
@@ -54,13 +55,15 @@ pub(crate) enum PeriodicTask {
     ArchiveStacks,
     FillInUnmeasured,
     PrecomputeCurves,
+    UpdateOverviews,
+    PrecomputeTotals,
     Expire,
     Scrub,
 }
 
 /// Each task, with two lower bounds on its sleep between runs: in seconds, and as a multiple of how
 /// long the last run took.
-pub(crate) const SCHEDULE: [(PeriodicTask, u64, u32); 10] = [
+pub(crate) const SCHEDULE: [(PeriodicTask, u64, u32); 12] = [
     (PeriodicTask::LoadJobIndex, 60, 0),
     (PeriodicTask::Seal, 60, 0),
     (PeriodicTask::SealEarly, 5, 0),
@@ -69,6 +72,8 @@ pub(crate) const SCHEDULE: [(PeriodicTask, u64, u32); 10] = [
     (PeriodicTask::ArchiveStacks, 2, 10),
     (PeriodicTask::FillInUnmeasured, 1, 2),
     (PeriodicTask::PrecomputeCurves, 60, 0),
+    (PeriodicTask::UpdateOverviews, 10, 2),
+    (PeriodicTask::PrecomputeTotals, 300, 2),
     (PeriodicTask::Expire, 10, 20),
     (PeriodicTask::Scrub, 20, 10),
 ];
@@ -81,6 +86,7 @@ pub(crate) struct Maintenance {
     pub(crate) repairer: Arc<Repairer>,
     pub(crate) profiles: Arc<Profiles>,
     pub(crate) usage: Arc<UsageReporter>,
+    pub(crate) promql: Arc<PromqlEngine>,
     pub(crate) disk_budget_bytes: Option<u64>,
 }
 
@@ -116,6 +122,11 @@ impl Maintenance {
             PeriodicTask::ArchiveStacks => return self.profiles.stacks.archive_ended().await,
             PeriodicTask::FillInUnmeasured => return self.usage.fill_in_unmeasured().await,
             PeriodicTask::PrecomputeCurves => return self.usage.precompute_curves().await,
+            PeriodicTask::UpdateOverviews => |store| {
+                store.block_cache.clear_if_idle();
+                store.update_overviews()
+            },
+            PeriodicTask::PrecomputeTotals => return self.promql.precompute_totals().await,
             PeriodicTask::Expire => return self.expire().await,
             PeriodicTask::Scrub => return self.scrub().await,
         };

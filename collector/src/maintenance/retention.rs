@@ -50,6 +50,7 @@ impl Store {
         let numbers = segments.numbers_in(&seconds)?;
         tracing::debug!(?resolution, ?seconds, segments = numbers.len(), "expiring an hour");
         if resolution == Resolution::Raw {
+            numbers.last().map_or(Ok(()), |&last| self.update_overviews_through(last))?;
             let mut nodes = BTreeSet::new();
             let mut rollups = Vec::new();
             for &number in &numbers {
@@ -82,6 +83,10 @@ impl Store {
         for resolution in [Resolution::Raw, Resolution::Rollup] {
             while self.expire_oldest(resolution, limits[resolution as usize])? {}
         }
+        // Overviews stand in for both samples and rollups, so they go once both have gone.
+        let [samples_end, rollups_end] =
+            [Resolution::Raw, Resolution::Rollup].map(|resolution| self.watermarks.get(resolution));
+        self.overviews.expire(samples_end.min(rollups_end))?;
         let now = Timestamp::now().as_second();
         loop {
             let used = bytes_in(&self.dir);

@@ -7,7 +7,8 @@ use anthill_protocol::rpc::request::{ApiError, MAX_POINTS_PER_SERIES, Query};
 use anthill_protocol::telemetry::points::Points;
 use jiff::Timestamp;
 
-use super::rollup::{self, BUCKET_SECONDS};
+use super::rollup;
+use crate::storage::rollup_columns::BUCKET_SECONDS;
 
 const DEFAULT_SPAN_SECONDS: i64 = 600;
 

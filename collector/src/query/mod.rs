@@ -245,10 +245,10 @@ fn on_grid(
 
 fn series(gathered: &NodeBlocks, key: SeriesKey, tallies: &SparseTallies, grid: &Grid) -> Series {
     let is_count = key.kind == MetricKind::Gauge && key.metric == metric::SAMPLES.name;
-    let is_external = key.is_external();
+    let is_exact = key.is_external() || key.has_prometheus_name();
     let points = grid.points(tallies.iter().map(|tally| {
         let mean = tally.mean()?;
-        Some(if is_external { mean } else { rounded(if is_count { tally.sum } else { mean }) })
+        Some(if is_exact { mean } else { rounded(if is_count { tally.sum } else { mean }) })
     }));
     let labels = key.labels.into_iter().map(|(name, value)| (name.into_owned(), value)).collect();
     let node = gathered.node.clone();

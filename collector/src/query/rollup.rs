@@ -17,13 +17,10 @@ use super::rates::Selection;
 use crate::encoding::block::{self, Purpose};
 use crate::encoding::columns::Columns;
 use crate::storage::catalog::HOUR;
+use crate::storage::rollup_columns::{BUCKET_SECONDS, COLUMNS, each_series};
 use crate::storage::segment::{Block, Extent, Resolution};
 
-pub(crate) const BUCKET_SECONDS: i64 = 300;
 const BUCKETS: usize = (HOUR / BUCKET_SECONDS) as usize;
-/// Each series has this many consecutive columns under its key, holding `f32` bits: the minimum,
-/// the mean, the maximum, and the seconds that they represent.
-const COLUMNS: usize = 4;
 
 pub(crate) fn bucket_of(second: i64) -> i64 {
     second - second.rem_euclid(BUCKET_SECONDS)
@@ -63,24 +60,6 @@ pub(crate) fn build(node: &Name, hour: u64, blocks: &[Block]) -> Option<Block> {
     let extent =
         Extent { resolution: Resolution::Rollup, node: node.clone(), chunk, frames, seconds };
     Some((extent, block::encode(columns, Purpose::Storage)))
-}
-
-fn each_series(columns: &Columns) -> impl Iterator<Item = (&SeriesKey, Vec<Reading>)> {
-    columns.series.as_chunks::<COLUMNS>().0.iter().map(|series| {
-        let readings = columns.seconds.iter().enumerate().filter_map(|(row, &second)| {
-            let [min, value, max, weight] = series.each_ref().map(|(_, values)| {
-                Some(f64::from(f32::from_bits(values.get(row).copied()?? as u32)))
-            });
-            Some(Reading {
-                second,
-                value: value?,
-                weight: weight?,
-                range: (min?, max?),
-                total: None,
-            })
-        });
-        (&series[0].0, readings.collect())
-    })
 }
 
 /// The five-minute buckets in which a query uses one node's rollups, because they cover more

@@ -13,12 +13,14 @@ use anthill_protocol::Name;
 use anthill_protocol::job::clock_step::ClockStep;
 use anthill_protocol::telemetry::sample::MAX_STEP_SECONDS;
 use anthill_transport::mesh::CallError;
+use serde::de::DeserializeOwned;
 
 use super::QueryEngine;
-use super::rollup::{BUCKET_SECONDS, bucket_of};
+use super::rollup::bucket_of;
 use crate::error::Result;
 use crate::replication::peer_rpc::PeerCall;
 use crate::storage::read_request::{ReadRequest, SeriesFilter};
+use crate::storage::rollup_columns::BUCKET_SECONDS;
 use crate::storage::segment::Block;
 
 /// How long a query waits for a collector that is reachable but whose disk has stalled.
@@ -99,6 +101,16 @@ impl QueryEngine {
         Some(format!("samples may be missing, because {why}"))
     }
 
+    /// Calls a collector for samples, and gives up if its disk has stalled.
+    pub(crate) async fn read_from<T: DeserializeOwned>(
+        &self,
+        collector: &Name,
+        call: &PeerCall,
+    ) -> Result<T> {
+        let answer = tokio::time::timeout(READ_TIMEOUT, self.replicas.call_peer(collector, call));
+        answer.await.unwrap_or(Err(CallError::Silent(collector.clone()).into()))
+    }
+
     pub(crate) async fn gather(
         &self,
         nodes: &[Name],
@@ -123,11 +135,7 @@ impl QueryEngine {
             let nodes = nodes.to_vec();
             let wanted = wanted.clone();
             let call = PeerCall::Read(ReadRequest { nodes, wanted, span: span.clone(), have });
-            let answer = tokio::time::timeout(
-                READ_TIMEOUT,
-                self.replicas.call_peer::<Vec<Block>>(collector, &call),
-            );
-            match answer.await.unwrap_or(Err(CallError::Silent(collector.clone()).into())) {
+            match self.read_from::<Vec<Block>>(collector, &call).await {
                 Ok(blocks) => best.extend(blocks.into_iter().map(|block| (block.0.key(), block))),
                 Err(error) if !self.mesh.has_peers() => return Err(error),
                 Err(error) => {

@@ -16,7 +16,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_formats::prometheus::write::Exposition;
+use anthill_formats::prometheus::figures::Figures;
 use anthill_plugins::{LocalPlugins, RemoteWrite};
 use anthill_protocol::Name;
 use anthill_transport::blocking::run_blocking;
@@ -42,16 +42,16 @@ pub struct RemoteWriter {
 
 impl RemoteWriter {
     /// Adds each receiver's counters to a `/metrics` page.
-    pub fn expose(&self, us: &Name, text: &mut Exposition) {
+    pub fn expose(&self, us: &Name, figures: &mut Figures) {
         for (name, queue) in self.store.remote_write_queues.0.lock().iter() {
             let queue = queue.lock();
             let labels = [("collector", us.as_str()), ("receiver", name)];
-            text.add(
+            figures.add(
                 ("anthill_remote_write_sent_total", "Node samples that the receiver has accepted."),
                 labels,
                 queue.sent as f64,
             );
-            text.add(
+            figures.add(
                 (
                     "anthill_remote_write_lost_total",
                     "Node samples that the receiver rejected, or that did not fit in the queue \
@@ -60,7 +60,7 @@ impl RemoteWriter {
                 labels,
                 queue.lost as f64,
             );
-            text.add(
+            figures.add(
                 (
                     "anthill_remote_write_waiting",
                     "Node samples that are queued in memory for the receiver.",

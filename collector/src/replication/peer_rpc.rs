@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Replicas;
 use crate::error::Result;
 use crate::storage::checkpoints::{Checkpoint, CheckpointCursor, CheckpointHeader};
+use crate::storage::column_request::ColumnRequest;
 use crate::storage::entry::{BlobKind, JournalEntry};
 use crate::storage::latest::LatestQuery;
 use crate::storage::log::LogPosition;
@@ -53,6 +54,8 @@ pub(crate) enum PeerCall {
     CheckpointsOf(AttemptId),
     /// Returns the first of these checkpoints, or later versions of them, as many as fill a batch.
     FetchCheckpoints(Vec<CheckpointHeader>),
+    /// Returns the decoded blocks that a PromQL query needs.
+    Columns(ColumnRequest),
 }
 
 /// A position in a peer's segments: its catalog's id, and the first unlisted segment at each
@@ -122,6 +125,7 @@ fn answer(store: &Store, call: PeerCall) -> Result<Vec<u8>> {
         PeerCall::List(cursor) => codec::encode_compact(&list(store, cursor)?),
         PeerCall::Fetch(wanted) => codec::encode_compact(&pack(store, &wanted)?),
         PeerCall::Read(read) => codec::encode_compact(&read.execute(store)?),
+        PeerCall::Columns(request) => codec::encode_compact(&request.execute(store)?),
         PeerCall::Record(entries) => codec::encode(&store.journal.merge(entries)?),
         PeerCall::Journal(cursor) => {
             let id = store.catalog.id;

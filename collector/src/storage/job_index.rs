@@ -83,7 +83,7 @@ pub(crate) struct IndexedJob {
     /// The job's time limit, or zero if it has none.
     pub(crate) time_limit_seconds: u32,
     pub(crate) submitted_ms: i64,
-    ended_ms: i64,
+    pub(crate) ended_ms: i64,
     /// When the current suspension began, or [`OPEN`] if the job is not suspended.
     pub(crate) suspended_at_ms: i64,
     /// The job's part on each node in each attempt, with the earliest attempt first.
@@ -96,6 +96,13 @@ pub(crate) struct IndexedJob {
 }
 
 impl IndexedJob {
+    /// The time from submission to the first start, if the job has started. An imported job's
+    /// archive may not say when the job was submitted, so its wait of zero is unknown.
+    pub(crate) fn wait_seconds(&self) -> Option<f64> {
+        let wait_ms = (self.parts.first()?.start_ms - self.submitted_ms).max(0);
+        (wait_ms > 0 || !self.is_imported).then_some(wait_ms as f64 / 1e3)
+    }
+
     fn is_described_by(&self, assessment: &IndexedAssessment) -> bool {
         self.state.is_finished()
             && self.parts.last().is_some_and(|last| last.start_ms == assessment.start_ms)

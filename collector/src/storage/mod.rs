@@ -2,6 +2,8 @@
 //!
 //! - `samples` keeps recent chunks in `heads` and a `log`, and seals them into the `segment` files
 //!   of a `segment_set`. A query reads them with a `read_request`.
+//! - `overviews` are derived from the segments. PromQL reads both with a `column_request`, which
+//!   returns each `decoded_block`. `rollup_columns` has the layout of a rollup.
 //! - `journal` keeps each job record, job blob, `assessment`, alert and admin action as an `entry` in a log.
 //! - `catalog` indexes both on disk, and `job_index` lists every job in memory, with its `curves`
 //!   and its entry of the `assessment_index`.
@@ -14,7 +16,9 @@ pub(crate) mod assessment_index;
 pub(crate) mod cache_files;
 pub(crate) mod catalog;
 pub(crate) mod checkpoints;
+pub(crate) mod column_request;
 pub(crate) mod curves;
+pub(crate) mod decoded_block;
 mod disk_guard;
 pub(crate) mod entry;
 mod heads;
@@ -22,8 +26,10 @@ pub(crate) mod job_index;
 pub(crate) mod journal;
 pub(crate) mod latest;
 pub(crate) mod log;
+pub(crate) mod overviews;
 pub(crate) mod read_request;
 pub(crate) mod remote_write_queue;
+pub(crate) mod rollup_columns;
 pub(crate) mod samples;
 pub(crate) mod segment;
 mod segment_set;

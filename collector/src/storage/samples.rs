@@ -88,7 +88,8 @@ fn if_readable<T>(block: Result<T, impl std::error::Error>) -> Option<T> {
     block.inspect_err(|error| tracing::error!(%error, "some samples are unreadable")).ok()
 }
 
-enum ChunkCopy {
+#[derive(Clone)]
+pub(crate) enum ChunkCopy {
     Head(ChunkBuffer),
     Sealed(RecordLocation),
 }
@@ -349,16 +350,21 @@ impl SampleStore {
         Ok(blocks.into_values().collect())
     }
 
+    /// The node's chunks that overlap `span` and are not sealed yet.
+    pub(crate) fn heads_of(&self, node: &Name, span: &Range<i64>) -> Vec<(Extent, ChunkCopy)> {
+        let heads = self.heads.lock();
+        let overlapping = heads.for_node(node).filter_map(|head| {
+            let extent = head.extent(node).filter(|extent| extent.overlaps(span))?;
+            Some((extent, ChunkCopy::Head(head.frames.clone())))
+        });
+        overlapping.collect()
+    }
+
     /// All copies of the node's chunks that overlap `span`, longest first.
     fn copies(&self, node: &Name, span: &Range<i64>) -> Result<Vec<(Extent, ChunkCopy)>> {
-        let mut copies = Vec::new();
         // Check memory first, because sealing adds a chunk to a segment before removing it from
         // memory.
-        for head in self.heads.lock().for_node(node) {
-            if let Some(extent) = head.extent(node).filter(|e| e.overlaps(span)) {
-                copies.push((extent, ChunkCopy::Head(head.frames.clone())));
-            }
-        }
+        let mut copies = self.heads_of(node, span);
         for segments in &self.segment_sets {
             let found = segments.find(node, span)?.into_iter();
             copies.extend(found.map(|(extent, location)| (extent, ChunkCopy::Sealed(location))));

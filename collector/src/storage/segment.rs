@@ -77,6 +77,15 @@ pub(crate) type Block = (Extent, Bytes);
 /// Each block's extent and its record's byte range in the file, sorted by node.
 pub(crate) type SegmentIndex = Vec<(Extent, Range<u64>)>;
 
+/// One node's part of an index.
+pub(crate) fn entries_of<'a>(
+    index: &'a SegmentIndex,
+    node: &'a Name,
+) -> impl Iterator<Item = &'a (Extent, Range<u64>)> {
+    let from_node = &index[index.partition_point(|(extent, _)| extent.node < *node)..];
+    from_node.iter().take_while(move |(extent, _)| extent.node == *node)
+}
+
 fn compressed_record(plain: &[u8]) -> io::Result<Vec<u8>> {
     let mut record = Vec::new();
     disk::put_record(&mut record, &zstd::bulk::compress(plain, ZSTD_LEVEL)?);

@@ -133,14 +133,32 @@ impl SegmentSet {
         span: &Range<i64>,
     ) -> Result<Vec<(Extent, RecordLocation)>> {
         let mut found = Vec::new();
-        for number in self.numbers_in(span)? {
-            let index = self.index(number)?;
-            let from_node = &index[index.partition_point(|(extent, _)| extent.node < *node)..];
-            let of_node = from_node.iter().take_while(|(extent, _)| extent.node == *node);
-            let wanted = of_node.filter(|(extent, _)| extent.overlaps(span));
-            found.extend(wanted.map(|(extent, range)| (extent.clone(), (number, range.clone()))));
-        }
+        self.find_in(&self.numbers_in(span)?, &[node], span, |_, extent, location| {
+            found.push((extent.clone(), location));
+        })?;
         Ok(found)
+    }
+
+    /// Calls `take` with each copy in these segments of the nodes' chunks that overlap `span`, and
+    /// with the index of its node.
+    pub(crate) fn find_in(
+        &self,
+        numbers: &BTreeSet<u64>,
+        nodes: &[&Name],
+        span: &Range<i64>,
+        mut take: impl FnMut(usize, &Extent, RecordLocation),
+    ) -> Result<()> {
+        for &number in numbers {
+            let index = self.index(number)?;
+            for (position, node) in nodes.iter().enumerate() {
+                for (extent, range) in segment::entries_of(&index, node) {
+                    if extent.overlaps(span) {
+                        take(position, extent, (number, range.clone()));
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn numbers_in(&self, span: &Range<i64>) -> Result<BTreeSet<u64>> {

@@ -15,12 +15,15 @@ use anthill_transport::blocking::run_blocking;
 use super::cache_files::CacheFiles;
 use super::catalog::Catalog;
 use super::checkpoints::{CheckpointHeader, Checkpoints};
+use super::decoded_block::BlockCache;
 use super::disk_guard::DiskGuard;
 use super::entry::{BlobKind, JournalEntry};
 use super::journal::Journal;
 use super::latest::LatestSamples;
+use super::overviews::Overviews;
 use super::remote_write_queue::RemoteWriteQueues;
 use super::samples::SampleStore;
+use super::segment::Resolution;
 use super::watermarks::RetentionWatermarks;
 use crate::error::Result;
 
@@ -32,6 +35,8 @@ pub struct Store {
     pub(crate) catalog: Catalog,
     pub(crate) journal: Journal,
     pub(crate) samples: SampleStore,
+    pub(crate) overviews: Overviews,
+    pub(crate) block_cache: BlockCache,
     pub(crate) checkpoints: Checkpoints,
     pub(crate) partial_summaries: CacheFiles,
     pub(crate) premerged_stacks: CacheFiles,
@@ -55,10 +60,15 @@ impl Store {
         disk::ensure_format(dir)?;
         let catalog = Catalog::open(&dir.join("sled"))?;
         let disk_guard = Arc::new(DiskGuard::new(dir));
+        let journal = Journal::open(dir.join("journal"), catalog.clone(), disk_guard.clone())?;
+        let samples = SampleStore::open(dir, &catalog, disk_guard.clone())?;
+        let next_segment = catalog.next_segment(Resolution::Raw)?;
         Ok(Self {
             dir: dir.into(),
-            journal: Journal::open(dir.join("journal"), catalog.clone(), disk_guard.clone())?,
-            samples: SampleStore::open(dir, &catalog, disk_guard.clone())?,
+            journal,
+            samples,
+            overviews: Overviews::open(&dir.join("overviews"), next_segment)?,
+            block_cache: BlockCache::default(),
             checkpoints: Checkpoints::open(dir.join("checkpoints"), disk_guard.clone())?,
             partial_summaries: CacheFiles::open(dir.join("summaries"))?,
             premerged_stacks: CacheFiles::open(dir.join("premerged"))?,

@@ -271,10 +271,7 @@ impl UsagePass<'_> {
             self.split(id, entry, sampled, &mut pieces);
             let first = entry.parts.first().map_or(0, |part| part.start_ms);
             let began_in = self.calendar.period_of(first);
-            let wait = (first - entry.submitted_ms).max(0) as f64 / 1e3;
-            // An imported job's archive may not say when the job was submitted, so a wait of zero
-            // is treated as unknown.
-            let wait = if entry.is_imported && wait == 0.0 { f64::NAN } else { wait };
+            let wait = entry.wait_seconds().unwrap_or(f64::NAN);
             for in_period in pieces.chunk_by(|a, b| a.0.0 == b.0.0) {
                 let period = in_period[0].0.0;
                 let whole = |pieces: &[(Key, UsageSum)]| {

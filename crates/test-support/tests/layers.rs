@@ -17,7 +17,7 @@ const LAYERS: &[(&str, &str)] = &[
     ),
     (
         "collector/src",
-        "parallel error encoding storage replication records ingest query remote_write \
+        "parallel error encoding storage replication records ingest query promql remote_write \
          profile usage maintenance history",
     ),
     ("crates/client/src", "terminal deployment client lifecycle job"),

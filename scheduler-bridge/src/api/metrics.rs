@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
 use anthill_collector::KeyLayouts;
+use anthill_formats::prometheus::figures::{self, Figures};
 use anthill_formats::prometheus::write::Exposition;
 use anthill_protocol::alert::{AlertFilter, AlertView};
 use anthill_protocol::api::status::Status;
@@ -22,17 +23,21 @@ fn one_if(holds: bool) -> Option<f64> {
     Some(u8::from(holds).into())
 }
 
-fn add_all(text: &mut Exposition, labels: &[(&str, &str)], figures: &[(&str, &str, Option<f64>)]) {
-    for (name, help, value) in figures {
-        for value in value.iter() {
-            text.add((name, help), labels.iter().copied(), *value);
+fn add_all(
+    all: &mut Figures,
+    labels: &[(&'static str, &str)],
+    entries: &[(&'static str, &'static str, Option<f64>)],
+) {
+    for &(name, help, value) in entries {
+        if let Some(value) = value {
+            all.add((name, help), labels.iter().copied(), value);
         }
     }
 }
 
-fn add_status(text: &mut Exposition, status: &Status) {
+fn add_status(all: &mut Figures, status: &Status) {
     add_all(
-        text,
+        all,
         &[],
         &[
             (
@@ -49,7 +54,7 @@ fn add_status(text: &mut Exposition, status: &Status) {
     );
     for one in &status.collectors {
         add_all(
-            text,
+            all,
             &[("collector", one.name.as_str())],
             &[
                 (
@@ -72,7 +77,7 @@ fn add_status(text: &mut Exposition, status: &Status) {
     }
     for one in &status.nodes {
         add_all(
-            text,
+            all,
             &[("node", one.name.as_str())],
             &[
                 (
@@ -95,38 +100,30 @@ fn add_status(text: &mut Exposition, status: &Status) {
     }
 }
 
-fn add_nodes(text: &mut Exposition, nodes: &[NodeView]) {
+fn add_node_states(all: &mut Figures, nodes: &[NodeView]) {
     for one in nodes {
-        text.add(
-            ("anthill_node_state", "The node's state, as a label."),
-            [("node", one.name.as_str()), ("state", &one.state.to_string())],
-            1.0,
-        );
-        add_all(
-            text,
-            &[("node", one.name.as_str())],
-            &[
-                ("anthill_node_cpus", "CPUs that the node offers to jobs.", Some(one.cpus.into())),
-                (
-                    "anthill_node_cpus_allocated",
-                    "CPUs allocated to jobs.",
-                    Some(one.cpus_allocated.into()),
-                ),
-                ("anthill_node_gpus", "GPUs that the node offers to jobs.", Some(one.gpus.into())),
-                (
-                    "anthill_node_gpus_allocated",
-                    "GPUs allocated to jobs.",
-                    Some(one.gpus_allocated.into()),
-                ),
-            ],
-        );
+        let labels = [("node", one.name.as_str()), ("state", &one.state.to_string())];
+        all.add(figures::NODE_STATE, labels, 1.0);
     }
 }
 
-fn add_alerts(text: &mut Exposition, plugins: impl Iterator<Item = String>, firing: &[AlertView]) {
+fn add_allocations(all: &mut Figures, nodes: &[NodeView]) {
+    for one in nodes {
+        for (family, count) in [
+            (figures::NODE_CPUS, one.cpus),
+            (figures::NODE_CPUS_ALLOCATED, one.cpus_allocated),
+            (figures::NODE_GPUS, one.gpus),
+            (figures::NODE_GPUS_ALLOCATED, one.gpus_allocated),
+        ] {
+            all.add(family, [("node", one.name.as_str())], count.into());
+        }
+    }
+}
+
+fn add_alerts(all: &mut Figures, plugins: impl Iterator<Item = String>, firing: &[AlertView]) {
     for plugin in plugins {
         let count = firing.iter().filter(|alert| alert.plugin == plugin).count();
-        text.add(
+        all.add(
             ("anthill_alerts_firing", "A reaction's alerts."),
             [("plugin", &*plugin)],
             count as f64,
@@ -136,15 +133,13 @@ fn add_alerts(text: &mut Exposition, plugins: impl Iterator<Item = String>, firi
 
 impl Api {
     /// Adds the job metrics, and returns the running jobs that the caller may see.
-    fn add_jobs(&self, text: &mut Exposition, caller: &Caller) -> HashSet<JobId> {
+    fn add_jobs(&self, all: &mut Figures, caller: &Caller) -> HashSet<JobId> {
         let scheduler = self.consensus.scheduler();
         let may_see = self.auth.may_see(caller);
         let mut running = HashSet::new();
         let mut counts = BTreeMap::<_, u32>::new();
         for partition in scheduler.rules().partitions.keys() {
-            counts.extend(
-                ["pending", "running", "suspended"].map(|state| ((partition, state.to_owned()), 0)),
-            );
+            counts.extend(figures::JOB_STATES.map(|state| ((partition, state.to_owned()), 0)));
         }
         let jobs = scheduler.jobs().values().map(|job| &job.record);
         for job in
@@ -153,51 +148,46 @@ impl Api {
             let requested = &job.resources;
             *counts.entry((&requested.partition, job.state.to_string())).or_default() += 1;
             if !job.shares.is_empty() && running.insert(job.id) {
-                let labels = [
-                    ("job_id", &job.id.to_string()),
-                    ("name", &job.name),
-                    ("user", &job.user.name),
-                    ("account", &requested.account),
-                    ("partition", &requested.partition),
-                ];
-                text.add(
-                    (
-                        "anthill_job_info",
-                        "A running job's name, user, account and partition, as labels.",
-                    ),
-                    labels.map(|(name, value)| (name, &**value)),
-                    1.0,
-                );
+                let id = job.id.to_string();
+                let values =
+                    [&id, &job.name, &job.user.name, &requested.account, &requested.partition];
+                let labels = figures::JOB_INFO_LABELS.into_iter().zip(values.map(String::as_str));
+                all.add(figures::JOB_INFO, labels, 1.0);
             }
         }
         for ((partition, state), count) in counts {
-            text.add(
-                ("anthill_jobs", "Unfinished jobs, by partition and state."),
-                [("partition", &**partition), ("state", &state)],
-                count.into(),
-            );
+            all.add(figures::JOBS, [("partition", &**partition), ("state", &state)], count.into());
         }
         running
     }
 
-    pub(crate) async fn exposition(&self, caller: &Caller) -> Result<String, ApiError> {
-        let mut text = Exposition::default();
-        add_status(&mut text, &self.status());
-        self.remote_writer.expose(self.mesh.own_name(), &mut text);
-        let mut jobs = HashSet::new();
-        // Without a complete copy of the queue, omit these series, since a zero would look like a
-        // measurement.
+    /// The figures of which only the current value is known. Without a complete copy of the queue,
+    /// those that come from it are omitted, since a zero would look like a measurement.
+    pub(super) async fn current_figures(&self, caller: &Caller) -> Result<Figures, ApiError> {
+        let mut all = Figures::default();
+        add_status(&mut all, &self.status());
+        self.remote_writer.expose(self.mesh.own_name(), &mut all);
         if self.consensus.has_complete_copy() {
-            add_nodes(&mut text, &self.node_views(caller));
+            add_node_states(&mut all, &self.node_views(caller));
             let firing = self.alerting.alerts(caller, AlertFilter::all_firing()).await?;
-            add_alerts(&mut text, self.mesh.settings().reactions.scripts.keys().cloned(), &firing);
-            jobs = self.add_jobs(&mut text, caller);
+            add_alerts(&mut all, self.mesh.settings().reactions.scripts.keys().cloned(), &firing);
+        }
+        Ok(all)
+    }
+
+    pub(crate) async fn exposition(&self, caller: &Caller) -> Result<String, ApiError> {
+        let mut all = self.current_figures(caller).await?;
+        let mut jobs = HashSet::new();
+        if self.consensus.has_complete_copy() {
+            add_allocations(&mut all, &self.node_views(caller));
+            jobs = self.add_jobs(&mut all, caller);
         }
         let nodes = self
             .query_engine
             .readings((None, None), &mut KeyLayouts::default(), READINGS_TIMEOUT)
             .await;
         Ok(run_blocking(move || {
+            let mut text = Exposition::new(&all);
             for (node, readings) in BTreeMap::from_iter(&nodes) {
                 let shown = readings
                     .known()

@@ -10,6 +10,7 @@ mod jobs;
 mod listing;
 mod metrics;
 mod nodes;
+mod promql;
 mod queries;
 mod reservations;
 mod router;
@@ -20,7 +21,9 @@ mod usage;
 
 use std::sync::Arc;
 
-use anthill_collector::{Profiles, QueryEngine, Records, RemoteWriter, UsageReporter};
+use anthill_collector::{
+    Profiles, PromqlEngine, QueryEngine, Records, RemoteWriter, UsageReporter,
+};
 use anthill_consensus::raft::Consensus;
 use anthill_transport::link::Endpoint;
 use anthill_transport::mesh::Mesh;
@@ -47,6 +50,7 @@ pub(crate) struct Api {
     pub(crate) authority: Arc<Authority>,
     pub(crate) history: Arc<Records>,
     pub(crate) query_engine: Arc<QueryEngine>,
+    pub(crate) promql_engine: Arc<PromqlEngine>,
     pub(crate) profiles: Arc<Profiles>,
     pub(crate) usage_reporter: Arc<UsageReporter>,
     pub(crate) remote_writer: Arc<RemoteWriter>,

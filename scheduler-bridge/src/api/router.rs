@@ -148,8 +148,9 @@ impl Api {
             Request::CaCertificate => Response::Text(self.authority.certificate_pem()),
             Request::Exposition => Response::Text(self.exposition(caller).await?),
             Request::Query(query) => Response::Series(self.query(caller, query).await?),
-            Request::Promql(_) | Request::Timeline(_) => {
-                return Err(ApiError::NotNow("PromQL is not served yet".into()));
+            Request::Promql(request) => Response::Promql(self.promql(caller, request).await),
+            Request::Timeline(period) => {
+                Response::Timeline(self.timeline(caller, period).await?.into())
             }
             SignIn(job) => {
                 let page = match job {

@@ -1,0 +1,1 @@
+//! Tests of PromQL over a lone collector's store.

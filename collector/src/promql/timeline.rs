@@ -1,0 +1,264 @@
+//! The whole cluster's load over a period: allocations and the queue from the job index, and use
+//! from the nodes' samples.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anthill_protocol::api::timeline::{ClusterTimeline, Levels, ResourceLevels};
+use anthill_protocol::rpc::request::ApiError;
+use anthill_protocol::telemetry::rounding::rounded;
+use anthill_protocol::telemetry::tally::{Reading, Tally};
+use jiff::Timestamp;
+
+use super::queue::{Phase, for_each_phase, held, is_visible};
+use super::totals::{FIGURES, Point};
+use super::{ClusterFacts, PromqlEngine};
+use crate::storage::job_index::{IndexedJobs, OPEN};
+use crate::storage::rollup_columns::BUCKET_SECONDS;
+
+const MAX_POINTS: i64 = 400;
+/// The intervals to choose from. Longer ones are whole days.
+const INTERVALS_SECONDS: [i64; 12] =
+    [5, 15, 30, 60, 120, 300, 900, 1800, 3600, 7200, 21_600, 43_200];
+/// Use is read from the samples, at intervals under five minutes, if that takes at most this many
+/// chunks. Otherwise it comes from the saved sums.
+const MAX_CHUNKS: i64 = 500;
+/// How long a request waits for the saved sums to be brought up to date.
+const PATIENCE: Duration = Duration::from_millis(300);
+pub(super) const STILL_COMPUTING: &str =
+    "the figures for use and power are still being computed for some of this period";
+
+/// Equal intervals, of which the last is cut short by the end of the period.
+#[derive(Clone, Copy)]
+struct Intervals {
+    from_ms: i64,
+    to_ms: i64,
+    length_ms: i64,
+}
+
+impl Intervals {
+    fn new(seconds: &Range<i64>, shortest: i64) -> Self {
+        let needed = ((seconds.end - seconds.start) / MAX_POINTS).max(shortest);
+        let listed = INTERVALS_SECONDS.into_iter().find(|&interval| interval >= needed);
+        let length = listed.unwrap_or((needed + 86_399) / 86_400 * 86_400);
+        let from = seconds.start - seconds.start.rem_euclid(length);
+        Self { from_ms: from * 1000, to_ms: seconds.end * 1000, length_ms: length * 1000 }
+    }
+
+    fn count(self) -> usize {
+        ((self.to_ms - self.from_ms).max(0) as u64).div_ceil(self.length_ms as u64) as usize
+    }
+
+    fn index(self, time_ms: i64) -> Option<usize> {
+        let is_inside = (self.from_ms..self.to_ms).contains(&time_ms);
+        is_inside.then(|| ((time_ms - self.from_ms) / self.length_ms) as usize)
+    }
+
+    /// The time from `time_ms` to the end of the interval with this index.
+    fn rest_ms(self, index: usize, time_ms: i64) -> f64 {
+        ((self.from_ms + (index as i64 + 1) * self.length_ms).min(self.to_ms) - time_ms) as f64
+    }
+}
+
+/// Adds up amounts that are held for a while, in constant time for each however long it is held.
+struct Occupancy {
+    intervals: Intervals,
+    /// For each interval, the sum of its changes, and of each change times the rest of the interval.
+    changes: Vec<(f64, f64)>,
+}
+
+impl Occupancy {
+    fn new(intervals: Intervals) -> Self {
+        Self { intervals, changes: vec![(0.0, 0.0); intervals.count()] }
+    }
+
+    fn add(&mut self, period: &Range<i64>, amount: f64) {
+        let start_ms = period.start.max(self.intervals.from_ms);
+        if amount == 0.0 || start_ms >= period.end {
+            return;
+        }
+        for (time_ms, change) in [(start_ms, amount), (period.end, -amount)] {
+            if let Some(index) = self.intervals.index(time_ms) {
+                self.changes[index].0 += change;
+                self.changes[index].1 += change * self.intervals.rest_ms(index, time_ms);
+            }
+        }
+    }
+
+    fn means(&self) -> Levels {
+        let mut level = 0.0;
+        let means = self.changes.iter().enumerate().map(|(index, &(change, weighted))| {
+            let start_ms = self.intervals.from_ms + index as i64 * self.intervals.length_ms;
+            let mean = level + weighted / self.intervals.rest_ms(index, start_ms);
+            level += change;
+            // Adding and subtracting fractions can leave a trace where there should be nothing.
+            Some(if mean < 1e-6 { 0.0 } else { rounded(mean) })
+        });
+        means.collect()
+    }
+}
+
+fn add_to(tally: &mut Tally, value: f64) {
+    if !value.is_nan() {
+        tally.add(&Reading::single(0, (value, 1.0), value));
+    }
+}
+
+/// The figures that come from the job index and the nodes' offers.
+fn from_jobs(index: &IndexedJobs, cluster: &ClusterFacts, intervals: Intervals) -> ClusterTimeline {
+    let new = |_| Occupancy::new(intervals);
+    let mut allocated: [Occupancy; 3] = std::array::from_fn(new);
+    let mut offered: [Occupancy; 3] = std::array::from_fn(new);
+    let mut jobs: [Occupancy; 3] = std::array::from_fn(new);
+    let mut waits = vec![Tally::EMPTY; intervals.count()];
+    let overlaps = index.jobs.iter().filter(|(_, job)| job.ended_ms > intervals.from_ms);
+    for (id, job) in overlaps {
+        for part in job.parts.iter() {
+            // The index does not say when past suspensions were, so they are spread over the run.
+            let run_ms = held(job, part).end.min(intervals.to_ms.max(part.start_ms + 1));
+            let run_ms = if part.end_ms == OPEN { run_ms } else { part.end_ms } - part.start_ms;
+            let share = (1.0 - part.suspended_ms as f64 / run_ms.max(1) as f64).max(0.0);
+            allocated[0].add(&held(job, part), f64::from(part.cpus) * share);
+            allocated[1].add(&(part.start_ms..part.end_ms), job.gpus.into());
+            allocated[2].add(&(part.start_ms..part.end_ms), part.memory_bytes);
+        }
+        if id.is_reservation() || !is_visible(cluster.viewer.as_ref(), index, job) {
+            continue;
+        }
+        for_each_phase(job, |phase, period| jobs[phase as usize].add(&period, 1.0));
+        if let Some(first) = job.parts.first()
+            && let Some(interval) = intervals.index(first.start_ms)
+            && let Some(wait) = job.wait_seconds()
+        {
+            add_to(&mut waits[interval], wait);
+        }
+    }
+    for node in cluster.nodes.values() {
+        let amounts = [node.cpus.into(), node.gpus.into(), node.memory_bytes as f64];
+        for (offered, amount) in offered.iter_mut().zip(amounts) {
+            offered.add(&(node.joined_ms..OPEN), amount);
+        }
+    }
+    let [cpus, gpus, memory_bytes] = std::array::from_fn(|resource| ResourceLevels {
+        offered: offered[resource]
+            .means()
+            .into_iter()
+            .map(|it| it.filter(|&it| it > 0.0))
+            .collect(),
+        allocated: allocated[resource].means(),
+        used: Vec::new(),
+    });
+    ClusterTimeline {
+        from: intervals.from_ms / 1000,
+        interval_seconds: (intervals.length_ms / 1000) as u64,
+        cpus,
+        gpus,
+        memory_bytes,
+        pending_jobs: jobs[Phase::Pending as usize].means(),
+        running_jobs: jobs[Phase::Running as usize].means(),
+        mean_wait_seconds: waits.iter().map(|tally| tally.mean().map(rounded)).collect(),
+        max_wait_seconds: waits.iter().map(|tally| tally.mean().map(|_| tally.max)).collect(),
+        is_restricted: cluster.viewer.is_some(),
+        ..ClusterTimeline::default()
+    }
+}
+
+impl PromqlEngine {
+    /// The timeline of the part of `period` that lies between the cluster's first record and now.
+    pub async fn timeline(
+        self: &Arc<Self>,
+        period: Range<Timestamp>,
+        cluster: ClusterFacts,
+    ) -> Result<ClusterTimeline, ApiError> {
+        let now = Timestamp::now().as_second();
+        let first_sample = self.first_stored_second().await?.unwrap_or(now);
+        let nodes = cluster.nodes.len() as i64;
+        let (mut timeline, intervals) = self
+            .store
+            .blocking(move |store| {
+                let index = store.journal.job_index.read()?;
+                let first_job = index.jobs.values().map(|job| job.submitted_ms / 1000).min();
+                let first = first_job.unwrap_or(now).min(first_sample).min(now - 1);
+                let end = period.end.as_second().min(now);
+                let seconds = period.start.as_second().max(first).min(end)..end;
+                let chunks = nodes * (1 + (seconds.end - seconds.start) / BUCKET_SECONDS);
+                let shortest = if chunks <= MAX_CHUNKS { 1 } else { BUCKET_SECONDS };
+                let intervals = Intervals::new(&seconds, shortest);
+                Ok::<_, ApiError>((from_jobs(&index, &cluster, intervals), intervals))
+            })
+            .await?;
+        let mut tallies = vec![[Tally::EMPTY; FIGURES]; intervals.count()];
+        let add = |second: i64, point: &Point| {
+            if let Some(index) = intervals.index(second * 1000) {
+                for (tally, &value) in tallies[index].iter_mut().zip(point) {
+                    add_to(tally, value.into());
+                }
+            }
+        };
+        timeline.warnings = self.for_each_sum(intervals, first_sample, add).await?;
+        [
+            timeline.cpus.used,
+            timeline.gpus.used,
+            timeline.memory_bytes.used,
+            timeline.cpu_power_watts,
+            timeline.gpu_power_watts,
+        ] = std::array::from_fn(|figure| {
+            tallies.iter().map(|all| all[figure].mean().map(rounded)).collect()
+        });
+        Ok(timeline)
+    }
+
+    /// Calls `visit` with the sums over nodes and the starts of their intervals. Returns warnings.
+    async fn for_each_sum(
+        self: &Arc<Self>,
+        Intervals { from_ms, to_ms, length_ms }: Intervals,
+        first_sample: i64,
+        mut visit: impl FnMut(i64, &Point),
+    ) -> Result<Vec<String>, ApiError> {
+        let seconds = from_ms / 1000..to_ms / 1000;
+        let interval = length_ms / 1000;
+        if interval < BUCKET_SECONDS {
+            let count = ((seconds.end - seconds.start) / interval) as usize;
+            let (points, warnings) = self.sums(seconds.start, interval, count).await?;
+            for (second, point) in seconds.step_by(interval as usize).zip(&points) {
+                visit(second, point);
+            }
+            return Ok(warnings);
+        }
+        let is_current = self.refresh_totals(PATIENCE).await;
+        self.totals.for_each_point(&seconds, visit);
+        let mut warnings = self.totals.warnings.lock().clone();
+        if !is_current && self.lacks_totals(&(seconds.start.max(first_sample)..seconds.end)) {
+            warnings.retain(|warning| warning != STILL_COMPUTING);
+            warnings.push(STILL_COMPUTING.into());
+        }
+        Ok(warnings)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_held_amount_counts_in_each_interval_for_the_time_that_it_overlaps() {
+        let intervals = Intervals { from_ms: 100, to_ms: 450, length_ms: 100 };
+        let mut occupancy = Occupancy::new(intervals);
+        for (period, amount) in [(0..150, 2.0), (220..230, 10.0), (375..OPEN, 4.0), (0..50, 9.0)] {
+            occupancy.add(&period, amount);
+        }
+        assert_eq!(occupancy.means(), [1.0, 1.0, 1.0, 4.0].map(Some));
+    }
+
+    #[test]
+    fn any_period_gets_a_round_interval_and_a_bounded_number_of_points() {
+        for (seconds, interval) in
+            [(60, 5), (86_400, 300), (30 * 86_400, 7200), (365 * 86_400, 86_400)]
+        {
+            let intervals = Intervals::new(&(7..7 + seconds), 1);
+            assert_eq!(intervals.length_ms, interval * 1000);
+            assert!(intervals.count() as i64 <= MAX_POINTS + 1);
+        }
+    }
+}
