@@ -32,7 +32,7 @@ export function showOutcome(tone, ...content) {
 
 /** @param {string} message */
 function sentence(message) {
-  return `${message.charAt(0).toUpperCase()}${message.slice(1)}${message.endsWith(".") ? "" : "."}`;
+  return `${message.charAt(0).toUpperCase()}${message.slice(1).replaceAll("`", "")}${message.endsWith(".") ? "" : "."}`;
 }
 
 /** @param {unknown} error */
@@ -125,6 +125,8 @@ async function act(button) {
   const action = { ...button.dataset };
   if (action.form) return openForm(action);
   if (action.confirm && !(await confirmAction({ title: action.confirm, detail: action.detail, verb: button.textContent?.trim() ?? "" }))) return;
+  // A job may end while the question is open, and the page then no longer offers the action.
+  if (!button.isConnected) return showOutcome("warning", "Nothing was done, because the action no longer applies.");
   await send(action, {}, (...why) => showOutcome("critical", ...why));
 }
 

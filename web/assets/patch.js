@@ -22,14 +22,15 @@ function pair(served, shown) {
 
 /**
  * Returns up to three keys by which a node is recognised in a newer copy, with the surest first.
- * A row or a button has only one, or the button under the pointer could turn into another job's.
+ * A row, a field or a button has only one, or the button under the pointer could turn into another job's.
  * @param {Node} node
  * @returns {string[]}
  */
 function keysOf(node) {
   if (!(node instanceof Element)) return [node.nodeName];
   const tagged = (/** @type {unknown[]} */ ...keys) => keys.map((key) => `${node.nodeName} ${key}`);
-  const own = node.getAttribute("id") ?? node.getAttribute("data-action");
+  const field = node.matches("label") ? node.querySelector("[name]") : node;
+  const own = node.getAttribute("id") ?? node.getAttribute("data-action") ?? field?.getAttribute("name") ?? null;
   if (own !== null) return tagged(`#${own}`);
   if (node instanceof HTMLTableRowElement) return tagged(node.querySelector("a")?.getAttribute("href") ?? node.cells[0]?.textContent);
   if (node.matches("a")) return tagged(node.getAttribute("href"), node.textContent);

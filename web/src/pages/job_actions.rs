@@ -70,27 +70,27 @@ impl JobActions<'_> {
 
     fn cancel_detail(&self) -> String {
         if self.job.array.is_some() {
-            let running = format_count(self.running(), "running task");
+            let running = self.running_part();
             let waiting = format_count(self.waiting(), "waiting task");
             return format!("This stops {running}, and takes {waiting} off the queue.");
         }
         if self.waiting() > 0 {
             return "This takes the job off the queue, and it will not run.".into();
         }
-        format!("This stops the job {}. Work that it has not saved is lost.", self.progress())
+        format!("This stops {}. Unsaved work is lost.", self.running_part())
     }
 
     fn requeue_detail(&self) -> String {
-        let stopped = match self.job.array {
-            Some(all) => format_count(all.running, "running task"),
-            None => format!("the job {}", self.progress()),
-        };
-        format!("This stops {stopped}, to start again from the beginning. Unsaved work is lost.")
+        let running = self.running_part();
+        format!("This stops {running}. Unsaved work is lost, and is done again from the beginning.")
     }
 
-    fn progress(&self) -> String {
+    fn running_part(&self) -> String {
+        if self.job.array.is_some() {
+            return format_count(self.running(), "running task");
+        }
         let elapsed = format::duration(self.job.elapsed_seconds);
-        format!("on {} after {elapsed}", format::nodes(&self.job.nodes))
+        format!("the job, which has run for {elapsed} on {}", format::nodes(&self.job.nodes))
     }
 }
 

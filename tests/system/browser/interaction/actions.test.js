@@ -66,7 +66,7 @@ for (const [name, [device, press]] of Object.entries(INPUTS)) {
       await state(page, "running");
 
       await press(button(page, "Cancel job"));
-      assert.match(await question.innerText(), new RegExp(`Cancel job ${job} \\("><img.*\\) of root\\?\\s+This stops the job on node-1 after`));
+      assert.match(await question.innerText(), new RegExp(`Cancel job ${job} \\("><img.*\\) of root\\?\\s+This stops the job, which has run for .* on node-1`));
       await assertAccessible(page);
       await shoot(page, `cancel-job-${name}`);
       // Neither Enter nor Escape agrees.
@@ -154,6 +154,17 @@ test("a retry after a lost answer extends a job once, and shortening it asks fir
     await button(page, "Change it").click();
     await state(page, "timeout");
   }, { expected: /ERR_FAILED/ });
+});
+
+test("agreeing to cancel a job that has ended meanwhile does not claim to have cancelled it", () => {
+  const job = submit("brief", "until [ -e finish ]; do sleep 0.1; done");
+  return visit(anthill("open", job, "--print"), async (page) => {
+    await button(page, "Cancel job").click();
+    writeFileSync(join(folder, "finish"), "");
+    await state(page, "completed");
+    await button(page.getByRole("alertdialog"), "Cancel job").click();
+    await outcome(page, "Nothing was done");
+  });
 });
 
 test("the cookie alone changes nothing, and the page then asks for a sign-in", () => {
