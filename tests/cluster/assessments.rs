@@ -15,7 +15,12 @@ use crate::receivers::Receiver;
 const DAY: u64 = 86_400;
 
 /// Archives a job that has run on 4 CPUs for the last 16 days, and so in any week that is due.
-fn archive_long_job(cluster: &Cluster, id: u64, [user, account, name]: [&str; 3], load: u32) {
+pub(crate) fn archive_long_job(
+    cluster: &Cluster,
+    id: u64,
+    [user, account, name]: [&str; 3],
+    load: u32,
+) {
     let more = json!({
         "user": user, "project": account, "startTime": now() as u64 - 16 * DAY, "duration": 16 * DAY - 60,
         "metaData": {"jobName": name},
@@ -30,7 +35,7 @@ fn archive_long_job(cluster: &Cluster, id: u64, [user, account, name]: [&str; 3]
 }
 
 /// Makes a user known to the cluster by a job that never runs, and returns their token.
-fn introduce(site: &EnrolledCluster, name: &str, uid: u32) -> String {
+pub(crate) fn introduce(site: &EnrolledCluster, name: &str, uid: u32) -> String {
     let token = token_of(site, User { name: name.into(), uid });
     let id = succeeded(with_token(&site.on("c1"), &token, "submit --hold -- true"));
     succeeded(with_token(&site.on("c1"), &token, &format!("cancel {}", id.trim())));

@@ -1,5 +1,6 @@
 //! Tests both sides of the thresholds that take real time to reach, or need a large input.
 
+mod digests;
 mod sizes;
 mod timed;
 mod waits;

@@ -112,6 +112,14 @@ mod tests {
     }
 
     #[test]
+    fn names_and_texts_are_cut_at_their_limits() {
+        let kept = |count, limit| clean(&"é".repeat(count), limit).chars().count();
+        assert_eq!([200, 201].map(|count| kept(count, MAX_NAME_CHARS)), [200, 200]);
+        assert_eq!([1000, 1001].map(|count| kept(count, MAX_TEXT_CHARS)), [1000, 1000]);
+        assert_eq!(clean_name("a\0b\nc"), "a b c");
+    }
+
+    #[test]
     fn a_python_package_names_the_application_from_20_percent_of_the_time() {
         let is_named = |seconds| {
             let python_packages = vec![("numpy".into(), seconds)];

@@ -14,6 +14,7 @@ use crate::storage::store::Store;
 /// The most waiting jobs that are looked at in one search. A collector finds its own share among
 /// them, however long the backlog is.
 const MAX_EXAMINED_JOBS: usize = 2000;
+const MAX_AWAITED_JOBS: usize = 100;
 
 impl Store {
     /// The records of the jobs that lack a current assessment. Others are taken off the list.
@@ -54,17 +55,17 @@ impl Records {
         self.store.blocking(|store| store.journal.merge(entries)).await
     }
 
-    /// The finished jobs that await their summary or their assessment, or `None` if there are more
-    /// than `limit`.
-    pub async fn jobs_being_assessed(&self, limit: usize) -> Result<Option<Vec<JobRecord>>> {
+    /// The finished jobs that await their summary or their assessment, or `None` if there are too
+    /// many to wait for.
+    pub async fn jobs_being_assessed(&self) -> Result<Option<Vec<JobRecord>>> {
         self.store
             .blocking(move |store| {
                 // A job moves from the first list to the second, so this order misses none.
                 let mut ids = store.catalog.awaiting_summary()?;
-                for id in store.catalog.awaiting_assessment().take(limit + 1) {
+                for id in store.catalog.awaiting_assessment().take(MAX_AWAITED_JOBS + 1) {
                     ids.push(id?);
                 }
-                if ids.len() > limit {
+                if ids.len() > MAX_AWAITED_JOBS {
                     return Ok(None);
                 }
                 let jobs = ids.into_iter().filter_map(|id| store.job(id).transpose());

@@ -192,3 +192,13 @@ fn reactions_see_a_job_that_is_assessed_within_a_day_and_for_15_minutes() {
     catalog.stop_awaiting_reactions(&announced).unwrap();
     assert_eq!(waiting(0), 0);
 }
+
+#[test]
+fn a_backlog_past_the_limit_is_not_listed() {
+    let collector = LoneCollector::new();
+    for (count, listed) in [(100, Some(100)), (101, None)] {
+        collector.record((1..=count).map(busy).collect());
+        let jobs = collector.runtime.block_on(collector.history.records.jobs_being_assessed());
+        assert_eq!(jobs.unwrap().map(|jobs| jobs.len()), listed);
+    }
+}

@@ -17,8 +17,6 @@ use crate::auth::caller::Caller;
 
 /// How long after a job's end, or after the collector's start, a request waits for its assessment.
 const MAX_ASSESSMENT_WAIT: Duration = Duration::from_secs(10);
-/// A request does not wait for a backlog of more jobs than this.
-const MAX_AWAITED_JOBS: usize = 100;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Finds the kind of finding that a user means, whatever its case and separators.
@@ -32,6 +30,10 @@ fn finding_kind(typed: &str, kinds: &[String]) -> Option<String> {
 /// Whether the job was stopped, as a deadlocked job has to be.
 fn was_stopped(job: &JobRecord) -> bool {
     matches!(job.state, JobState::Timeout | JobState::Cancelled)
+}
+
+fn is_worth_awaiting(ended_at: Timestamp, now: Timestamp, uptime: Duration) -> bool {
+    now.duration_since(ended_at).unsigned_abs().min(uptime) < MAX_ASSESSMENT_WAIT
 }
 
 impl Api {
@@ -65,14 +67,11 @@ impl Api {
         let asked_at = Timestamp::now();
         let deadline = Instant::now() + MAX_ASSESSMENT_WAIT;
         let is_awaited = |job: &JobRecord| {
-            let is_recent = |end: Timestamp| {
-                let age = Timestamp::now().duration_since(end).unsigned_abs();
-                end <= asked_at && age.min(self.started.elapsed()) < MAX_ASSESSMENT_WAIT
-            };
-            is_relevant(job) && job.ended_at.is_some_and(is_recent)
+            let end = job.ended_at.filter(|end| *end <= asked_at && is_relevant(job));
+            end.is_some_and(|end| is_worth_awaiting(end, Timestamp::now(), self.started.elapsed()))
         };
         while Instant::now() < deadline
-            && let Some(jobs) = self.history.jobs_being_assessed(MAX_AWAITED_JOBS).await?
+            && let Some(jobs) = self.history.jobs_being_assessed().await?
             && jobs.iter().any(is_awaited)
         {
             sleep(POLL_INTERVAL).await;
@@ -126,6 +125,15 @@ impl Api {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_assessment_is_awaited_for_10_s_after_the_jobs_end_or_the_collectors_start() {
+        let waits = |(age, uptime)| {
+            let now = Timestamp::from_second(age).unwrap();
+            is_worth_awaiting(Timestamp::UNIX_EPOCH, now, Duration::from_secs(uptime))
+        };
+        assert_eq!([(9, 99), (10, 99), (99, 9), (99, 10)].map(waits), [true, false, true, false]);
+    }
 
     #[test]
     fn a_kind_of_finding_is_found_as_people_type_it() {

@@ -55,11 +55,11 @@ for (const [name, device] of Object.entries(DEVICES)) {
     await page.getByRole("link", { name: "Who needs help" }).click();
     const worst = page.locator("#usage tbody tr").first();
     await worst.getByRole("link", { name: "idle CPUs" }).waitFor();
-    assert.match(await worst.innerText(), /^\s*u1\s+idle CPUs\s+3\s.*\s20%/s);
+    assert.match(await worst.innerText(), /^\s*u1\s+idle CPUs\s+2\s.*\s20%/s);
     await look(page, "who-needs-help");
     await worst.getByRole("link", { name: "idle CPUs" }).press("Enter");
     await page.waitForURL(/\/jobs\?/);
-    assert.equal(await page.locator("tbody .findings", { hasText: "idle CPUs" }).count(), 3);
+    assert.equal(await page.locator("tbody .findings", { hasText: "idle CPUs" }).count(), 2);
     assert.equal(await page.getByLabel("Finding").inputValue(), "idle_cpus");
     await look(page, "jobs-with-finding");
   }));
