@@ -84,6 +84,16 @@ fn https_beneath_a_path_with_a_proxy_that_names_the_user() {
             "{page}: {response}"
         );
     }
+    // What is hidden from a user is said to be hidden, and is not shown as nothing.
+    let stranger = format!("{SECRET}\r\nX-Remote-User: other");
+    for page in ["/jobs", "/usage", &format!("/users/{}", job["user"].as_str().unwrap())] {
+        let response = ask(&format!("GET {page}"), &stranger);
+        assert!(response.contains("are hidden from you"), "{page}: {response}");
+        assert!(
+            !response.contains("No jobs here") && !response.contains("card tile"),
+            "{response}"
+        );
+    }
     let page = ask("GET /sessions", &proxied);
     let key = page.split_once(r#""anthill-key" content=""#).unwrap().1.split_once('"').unwrap().0;
     let key = format!("X-Anthill-Key: {key}");

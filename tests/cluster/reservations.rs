@@ -3,7 +3,7 @@
 
 use anthill_test_support::enrolled::EnrolledCluster;
 use anthill_test_support::harness::{
-    Cluster, current_user_name, eventually, let_seconds_pass, now, number, succeeded,
+    Cluster, current_user_name, eventually, let_seconds_pass, now, number, refused, succeeded,
 };
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -49,6 +49,27 @@ fn a_reservation_is_booked_changed_and_released_and_a_conflict_suggests_alternat
     cluster.run("reservation release r1");
     assert_eq!(cluster.finished(&waiting)["state"], "cancelled");
     assert_eq!(all().as_array().unwrap().len(), 1);
+
+    // The series conflicts on its second day, and is offered other times on its first.
+    let series = |start: &str| {
+        format!(
+            "reserve --at {start} --for 2h --on node-2 --gpus 0 --repeat daily --times 3 --zone UTC"
+        )
+    };
+    cluster.run(&format!("reserve --at {year}-04-02T10:00:20Z --for 1h --on node-2"));
+    let asked = series(&format!("{year}-04-01T10:00Z"));
+    let mut refusal = cluster.command(&Vec::from_iter(asked.split(' ')));
+    let refusal = refused(refusal.env("TZ", "UTC").output().unwrap(), 1);
+    let offers = format!("start at {year}-04-01 08:00 UTC, {year}-04-01 11:01 UTC");
+    assert!(refusal.contains(&offers), "{refusal}");
+    let first = cluster.run(&series(&format!("{year}-04-01T08:00Z")));
+    assert_eq!(cluster.json(&["reservation", "show", &first])["allocation"][0]["cpus"], 4);
+
+    let late = cluster
+        .run_slurm(&format!("TZ=UTC sbatch --parsable --begin {year}-03-01T14:00 --wrap true"));
+    cluster.await_reason(late.trim(), &format!("waiting until {}", at("14:00")));
+    let listed = succeeded(cluster.command(&["jobs"]).env("TZ", "JST-9").output().unwrap());
+    assert!(listed.contains(&format!("waiting until {year}-03-01 23:00:00")), "{listed}");
 }
 
 #[test]

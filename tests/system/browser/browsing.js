@@ -23,6 +23,13 @@ export function launch() {
   return chromium.launch({ executablePath });
 }
 
+/** Each way of pressing a button, with the device that it is tried on. */
+export const INPUTS = {
+  mouse: [DEVICES.desktop, (target) => target.click()],
+  keyboard: [{ ...DEVICES.desktop, colorScheme: "dark" }, (target) => target.press("Enter")],
+  touch: [DEVICES.phone, (target) => target.tap()],
+};
+
 export function browse() {
   before(async () => {
     browser = await launch();

@@ -3,9 +3,16 @@
 import { execFileSync } from "node:child_process";
 import { mkdtempSync } from "node:fs";
 import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
 
 export const { ANTHILL_TEST_BINARY: binary, ANTHILL_TEST_WORKLOAD: workload } = process.env;
 export const clustercockpit = join(process.env.ANTHILL_TEST_DATA, "clustercockpit");
+
+export async function eventually(what, holds) {
+  for (const deadline = Date.now() + 60_000; !(await Promise.resolve().then(holds).catch(() => false)); await sleep(100)) {
+    if (Date.now() > deadline) throw new Error(`gave up waiting until ${what}`);
+  }
+}
 
 export function scratchCluster() {
   const folder = mkdtempSync(join(process.env.ANTHILL_TEST_DIR, "browser-"));

@@ -5,7 +5,7 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, before, test } from "node:test";
 
-import { assertAccessible, assertFits, browse, DEVICES, shoot } from "../browsing.js";
+import { assertAccessible, assertFits, browse, INPUTS, shoot } from "../browsing.js";
 import { scratchCluster } from "../cluster.js";
 
 const HOSTILE = '"><img src=x onerror=alert(1)>';
@@ -14,13 +14,6 @@ const visit = browse();
 const button = (within, name) => within.getByRole("button", { name, exact: true });
 const outcome = (page, text) => page.locator("#outcome", { hasText: text }).waitFor();
 const state = (page, text) => page.locator("h1 .state", { hasText: text }).waitFor();
-
-/** Each way of pressing a button, with the device that it is tried on. */
-const INPUTS = {
-  mouse: [DEVICES.desktop, (target) => target.click()],
-  keyboard: [{ ...DEVICES.desktop, colorScheme: "dark" }, (target) => target.press("Enter")],
-  touch: [DEVICES.phone, (target) => target.tap()],
-};
 
 before(() => {
   anthill("up", "--detach", "--port", "0", "--cpus", "2");

@@ -7,7 +7,8 @@ import http from "node:http";
 import { after, before, test } from "node:test";
 
 import { assertAccessible, assertFits, browse, DEVICES, shoot } from "../browsing.js";
-import { COLLECTORS, eventually, ISSUER, Site, URL_PREFIX } from "./single_sign_on.js";
+import { eventually } from "../cluster.js";
+import { COLLECTORS, ISSUER, Site, URL_PREFIX } from "./single_sign_on.js";
 
 const HOUR = 3600;
 const site = new Site();

@@ -9,11 +9,10 @@ import http from "node:http";
 import https from "node:https";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
-import { setTimeout as sleep } from "node:timers/promises";
 
 import Provider from "oidc-provider";
 
-import { binary } from "../cluster.js";
+import { binary, eventually } from "../cluster.js";
 
 export const URL_PREFIX = "https://127.0.0.1:9443/hpc";
 // To a browser, this host is another site than the proxy's.
@@ -35,12 +34,6 @@ const ACCOUNTS = {
 const PASSWD = Object.entries({ root: 0, service: 999, u1: 1000, u2: 1001, nobody: 65534 })
   .map(([name, uid]) => `${name}:x:${uid}:${uid}::/:/bin/sh\n`)
   .join("");
-
-export async function eventually(what, holds) {
-  for (const deadline = Date.now() + 60_000; !(await Promise.resolve().then(holds).catch(() => false)); await sleep(100)) {
-    if (Date.now() > deadline) throw new Error(`gave up waiting until ${what}`);
-  }
-}
 
 /** Returns the provider's request handler. Each one has a new signing key and no sessions. */
 function openIdProvider(options) {
