@@ -296,7 +296,11 @@ pub(crate) enum Process {
 #[derive(Args)]
 pub(crate) struct Query {
     /// A metric, such as cpu_used_cores or memory_used_bytes, or several separated by commas
-    pub(crate) metric: String,
+    #[arg(required_unless_present = "promql")]
+    pub(crate) metric: Option<String>,
+    /// Evaluate this PromQL query instead: at --to, or with --from or --interval, over a range
+    #[arg(long, value_name = "EXPR", allow_hyphen_values = true, conflicts_with_all = ["metric", "node", "job"])]
+    pub(crate) promql: Option<String>,
     /// Only this node
     #[arg(long, value_name = "NAME")]
     pub(crate) node: Option<Name>,
@@ -309,7 +313,7 @@ pub(crate) struct Query {
     /// The end, exclusive [default: the job's end, or now]
     #[arg(long, value_name = "T", value_parser = parse_instant, allow_hyphen_values = true)]
     pub(crate) to: Option<Timestamp>,
-    /// The interval over which each point is averaged [default: 1s]
+    /// The interval over which each point is averaged, or PromQL's step [default: 1s]
     #[arg(long, value_name = "D", value_parser = units::parse_duration)]
     pub(crate) interval: Option<u64>,
 }

@@ -17,6 +17,7 @@ pub(crate) mod manual;
 mod plugins;
 mod priority;
 mod profile;
+mod promql;
 mod qos;
 mod query;
 mod report;

@@ -11,8 +11,12 @@ use anyhow::Result;
 
 use crate::cli::Query;
 
-pub(super) async fn query(client: &Client, query: Query, format: Format) -> Result<()> {
-    let Query { metric, node, job, from, to, interval } = query;
+pub(super) async fn query(client: &Client, mut query: Query, format: Format) -> Result<()> {
+    if let Some(text) = query.promql.take() {
+        return super::promql::query(client, text, query, format).await;
+    }
+    let Query { metric, node, job, from, to, interval, .. } = query;
+    let metric = metric.unwrap_or_default();
     let metrics: Vec<String> = metric.split(',').map(|name| name.trim().into()).collect();
     let has_several = metrics.len() > 1;
     let query = request::Query { metrics, node, job, from, to, interval_seconds: interval };

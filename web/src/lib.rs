@@ -7,7 +7,7 @@
 //!   take.
 //! - `charts` prepares chart data, which `assets/charts.js` draws.
 //! - `pages` renders the HTML. `assets/live.js` keeps a live page fresh by fetching it again.
-//! - `api` serves `/api/v1`, including the endpoint for Mesos frameworks.
+//! - `api` serves `/api/v1`, including the endpoint for Mesos frameworks, and Prometheus's API.
 
 mod api;
 mod charts;
@@ -65,6 +65,7 @@ pub async fn serve(
     });
     let routes = pages::routes()
         .merge(api::routes(&state.base))
+        .merge(api::prometheus::routes())
         .route("/metrics", get(metrics))
         .fallback(error::not_found)
         .method_not_allowed_fallback(error::wrong_method)

@@ -79,11 +79,14 @@ impl ClusterSource {
         let of_job = job.map(|job| self.nodes_of(job)).transpose()?;
         let settings = self.engine.queries.mesh.settings();
         let all = settings.nodes.keys().chain(&settings.former_nodes);
-        let mut nodes = Vec::from_iter(all.cloned().filter(|node| {
-            selector.accepts("node", node.as_str())
-                && !rejects_instance(selector, node)
-                && of_job.as_ref().is_none_or(|nodes| nodes.contains(node.as_str()))
-        }));
+        let mut nodes = Vec::from_iter(
+            all.filter(|node| {
+                selector.accepts("node", node.as_str())
+                    && !rejects_instance(selector, node)
+                    && of_job.as_ref().is_none_or(|nodes| nodes.contains(node.as_str()))
+            })
+            .cloned(),
+        );
         nodes.sort_by_cached_key(|node| (shard_of(node), node.clone()));
         nodes.dedup();
         Ok(nodes)

@@ -12,9 +12,11 @@ mod json;
 mod lists;
 pub(crate) mod mesos;
 mod plugins;
+pub(crate) mod prometheus;
 mod reservations;
 mod series;
 mod stacks;
+mod timeline;
 
 use std::sync::Arc;
 
@@ -214,6 +216,7 @@ pub(crate) fn routes(base: &str) -> Router {
     lists::routes(&mut api);
     downloads::routes(&mut api);
     stacks::routes(&mut api);
+    timeline::routes(&mut api);
     admin::routes(&mut api);
     credentials::routes(&mut api);
     plugins::routes(&mut api);

@@ -2,6 +2,8 @@
 
 pub(crate) mod job;
 pub(crate) mod node;
+pub(crate) mod query;
+pub(crate) mod timeline;
 
 use anthill_protocol::job::attempt_profile::TimelineEvent;
 use anthill_protocol::units::{format_size, size_unit};

@@ -157,7 +157,7 @@ pub(crate) fn added(names: &[String], chosen: Option<&str>) -> Vec<String> {
 }
 
 /// Keeps only the highest traces, if there are too many to tell apart.
-fn limit_traces(mut chart: Chart) -> Chart {
+pub(super) fn limit_traces(mut chart: Chart) -> Chart {
     if chart.traces.len() > MAX_TRACES {
         let peak = |trace: &Trace| trace.values.iter().flatten().fold(f64::MIN, |a, b| a.max(*b));
         chart.note = format!("The highest {MAX_TRACES} of {}", chart.traces.len());

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::sign_in::{self, ProviderLinks};
 use super::{Frame, format};
-use crate::server::error::HttpError;
+use crate::server::error::{HttpError, PROMETHEUS_ROOT};
 use crate::server::state::AppState;
 
 #[derive(Template)]
@@ -23,7 +23,7 @@ struct ErrorPage {
     provider: Option<ProviderLinks>,
 }
 
-/// Middleware that gives an error its body: JSON under `/api/`, and a page elsewhere.
+/// Middleware that gives an error its body: JSON for the APIs, and a page elsewhere.
 pub(crate) async fn render_error(
     state: State<Arc<AppState>>,
     request: Request,
@@ -38,6 +38,11 @@ pub(crate) async fn render_error(
         (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
     let cookie = response.headers_mut().remove(header::SET_COOKIE);
     let cookie = cookie.map(|cookie| [(header::SET_COOKIE, cookie)]);
+    if address.path().starts_with(PROMETHEUS_ROOT) {
+        let kind = failure.prometheus_type();
+        let body = json!({"status": "error", "errorType": kind, "error": failure.message});
+        return (status, challenge, cookie, Json(body)).into_response();
+    }
     if is_api {
         let mut body = json!({"error": failure.message});
         if let Some(conflict) = &failure.conflict {

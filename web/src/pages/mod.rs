@@ -4,6 +4,7 @@ mod alerts;
 mod array;
 mod budgets;
 pub(crate) mod calendar;
+mod chart;
 mod cluster;
 mod comparison;
 pub(crate) mod error;
@@ -22,6 +23,7 @@ mod sessions;
 pub(crate) mod sign_in;
 mod stacks;
 mod tiles;
+mod timeline;
 mod usage;
 
 use askama::Template;
@@ -40,6 +42,8 @@ pub(crate) fn routes() -> Router {
         .route("/", get(cluster::overview))
         .route("/nodes", get(cluster::nodes))
         .route("/nodes/{name}", get(node::page))
+        .route("/timeline", get(timeline::page))
+        .route("/chart", get(chart::page))
         .route("/queue", get(lists::queue))
         .route("/reservations", get(calendar::page))
         .route("/jobs", get(lists::search))

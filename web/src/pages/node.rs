@@ -18,6 +18,7 @@ use crate::server::parameters;
 use crate::server::state::Session;
 
 const NODE_CHART_POINTS: u64 = 600;
+const SHOWN_PAST_JOBS: usize = 20;
 const SHOWN_ALERTS: usize = 10;
 /// The time spans that a node's page offers. Only the first is cheap enough to refresh live.
 const SPANS: [&str; 3] = ["10m", "1h", "1d"];
@@ -28,6 +29,8 @@ struct NodePage {
     frame: Frame,
     node: NodeView,
     jobs: Vec<JobView>,
+    /// The latest of the finished jobs that ran on the node.
+    past_jobs: Vec<JobView>,
     span: &'static str,
     caveat: Option<String>,
     charts: Vec<Chart>,
@@ -69,7 +72,13 @@ pub(super) async fn page(
         includes_others: true,
         ..JobFilter::default()
     };
-    let jobs = session.request(Request::Jobs(filter)).await?;
+    let jobs: Vec<JobView> = session.request(Request::Jobs(filter)).await?;
+    // No filter selects every finished state, so the page has room for the unfinished jobs too.
+    let limit = Some(jobs.len() + SHOWN_PAST_JOBS);
+    let all = JobFilter { node: Some(name.clone()), all: true, limit, ..JobFilter::default() };
+    let all: Vec<JobView> = session.request(Request::Jobs(all)).await?;
+    let past_jobs =
+        all.into_iter().filter(|job| job.state.is_finished()).take(SHOWN_PAST_JOBS).collect();
 
     let span = SPANS.into_iter().find(|&span| asked.as_deref() == Some(span)).unwrap_or(SPANS[0]);
     let seconds = units::parse_duration(span).unwrap_or(NODE_CHART_POINTS);
@@ -97,5 +106,5 @@ pub(super) async fn page(
     let charts = crate::charts::node::for_node(&node, &series, &added, chosen.is_some());
     let frame = session.frame(name, span == SPANS[0]);
     let caveat = profile::incomplete_warning(&series).map(Into::into);
-    render(NodePage { frame, node, jobs, span, caveat, charts, alerts, names, chosen })
+    render(NodePage { frame, node, jobs, past_jobs, span, caveat, charts, alerts, names, chosen })
 }

@@ -6,6 +6,9 @@ use anthill_protocol::rpc::request::ApiError;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 
+/// The start of the paths of Prometheus's API.
+pub(crate) const PROMETHEUS_ROOT: &str = "/prometheus/";
+
 #[derive(Clone)]
 pub(crate) struct HttpError {
     pub(crate) status: StatusCode,
@@ -13,15 +16,35 @@ pub(crate) struct HttpError {
     pub(crate) conflict: Option<Box<Conflict>>,
     /// Whether signing in again may help, although the status is not 401.
     pub(crate) needs_sign_in: bool,
+    /// Whether a query ran out of time, which Prometheus's clients tell from other 503s.
+    pub(crate) is_timeout: bool,
 }
 
 impl HttpError {
     pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), conflict: None, needs_sign_in: false }
+        Self {
+            status,
+            message: message.to_string(),
+            conflict: None,
+            needs_sign_in: false,
+            is_timeout: false,
+        }
     }
 
     pub(crate) fn needing_sign_in(self) -> Self {
         Self { needs_sign_in: true, ..self }
+    }
+
+    /// The `errorType` that Prometheus's API gives such an error.
+    pub(crate) fn prometheus_type(&self) -> &'static str {
+        match self.status {
+            _ if self.is_timeout => "timeout",
+            StatusCode::UNPROCESSABLE_ENTITY => "execution",
+            StatusCode::NOT_FOUND => "not_found",
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => "unavailable",
+            StatusCode::INTERNAL_SERVER_ERROR => "internal",
+            _ => "bad_data",
+        }
     }
 
     pub(crate) fn bad_request(message: impl ToString) -> Self {

@@ -14,7 +14,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
-use super::error::HttpError;
+use super::error::{HttpError, PROMETHEUS_ROOT};
 use super::state::Session;
 
 /// The time limit for a whole response, however steadily it is read. `connections` closes a stalled
@@ -22,7 +22,9 @@ use super::state::Session;
 const SEND_TIMEOUT: Duration = Duration::from_secs(600);
 const CHUNK_BYTES: usize = 64 << 10;
 /// The last path segments of the routes whose responses can hold millions of values.
-const BULK_ROUTES: [&str; 9] = [
+const BULK_ROUTES: [&str; 11] = [
+    "chart",
+    "timeline",
     "query",
     "data",
     "profile",
@@ -41,12 +43,13 @@ pub(crate) struct HeldBytes(pub(crate) usize);
 /// Middleware that applies the budget to the routes of signed-in users.
 pub(crate) async fn limit(session: Extension<Session>, request: Request, next: Next) -> Response {
     // Never reject the response to a change, since an error would wrongly tell the caller that
-    // nothing was done.
-    if !request.method().is_safe() {
+    // nothing was done. Prometheus's API takes queries by POST, but changes nothing.
+    let is_promql = request.uri().path().starts_with(PROMETHEUS_ROOT);
+    if !request.method().is_safe() && !is_promql {
         return next.run(request).await;
     }
     let route = request.uri().path().rsplit('/').next().unwrap_or_default();
-    let is_bulk = BULK_ROUTES.contains(&route);
+    let is_bulk = is_promql || BULK_ROUTES.contains(&route);
     within_budget(&session.state.response_budget, session.caller.name(), is_bulk, next.run(request))
         .await
 }
