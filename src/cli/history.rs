@@ -63,6 +63,9 @@ pub(crate) struct JobSearch {
     /// Only finished jobs that have this finding, such as idle_cpus, or with `any`, some finding
     #[arg(long, value_name = "KIND")]
     pub(crate) finding: Option<String>,
+    /// Add the finished jobs' findings to JSON and CSV; a table always has them
+    #[arg(long)]
+    with_findings: bool,
     /// Only jobs that have run on this node
     #[arg(long, value_name = "NAME")]
     node: Option<Name>,
@@ -85,6 +88,7 @@ impl From<JobSearch> for JobFilter {
             name,
             state,
             finding,
+            with_findings,
             node,
             from,
             to,
@@ -98,6 +102,7 @@ impl From<JobSearch> for JobFilter {
             name,
             state,
             finding,
+            includes_findings: with_findings,
             node,
             from,
             to,

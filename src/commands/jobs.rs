@@ -120,7 +120,7 @@ fn csv_row(job: &JobView) -> serde_json::Value {
 fn print(jobs: &[JobView], format: Format, folding: Folding) -> Result<()> {
     match format {
         Format::Json => output::json(&jobs),
-        Format::Csv => output::csv(&format!("{CSV_COLUMNS} findings"), jobs.iter().map(csv_row)),
+        Format::Csv => output::csv(CSV_COLUMNS, jobs),
         Format::Table => {
             let has_findings = jobs.iter().any(|job| job.finding_labels.is_some());
             let findings = if has_findings { " FINDINGS" } else { "" };
@@ -140,8 +140,14 @@ pub(super) async fn list(client: &Client, filter: JobFilter, format: Format) -> 
         (None, Some(_)) => Folding::Waiting,
         (None, None) => Folding::WaitingAndFinished,
     };
-    let filter = JobFilter { is_live: true, includes_others: true, ..filter };
-    print(&client.jobs(filter).await?, format, folding)
+    let includes_findings =
+        filter.includes_findings || filter.finding.is_some() || format == Format::Table;
+    let filter = JobFilter { is_live: true, includes_others: true, includes_findings, ..filter };
+    let jobs = client.jobs(filter).await?;
+    if format == Format::Csv && includes_findings {
+        return output::csv(&format!("{CSV_COLUMNS} findings"), jobs.iter().map(csv_row));
+    }
+    print(&jobs, format, folding)
 }
 
 /// Whether the queue shows an outline of the job, or of a task of its array.

@@ -84,7 +84,10 @@ fn usage_lists_and_reports_show_applications_and_findings_to_those_who_may_see_t
     let idle = listed(&["--finding", "idle-cpus", "--account", "lab", "--user", "ann"]);
     assert_eq!(idle[0]["finding_labels"][0], json!({"kind": "idle_cpus", "severity": "warning"}));
     assert_eq!(listed(&["--finding", "idle_cpus", "--user", "zoe"]), json!([]));
-    assert_eq!(listed(&["--all", "--user", "stranger"])[0]["finding_labels"], Value::Null);
+    assert_eq!(
+        listed(&["--all", "--with-findings", "--user", "stranger"])[0]["finding_labels"],
+        Value::Null
+    );
     assert!(c1.run("jobs --all").contains("idle_cpus,always"));
     assert!(c1.get("/jobs?finding=idle_cpus").contains(">idle CPUs</span>"));
     c1.refuses("jobs --finding idle", 1, "there is no finding idle; write any, or one of");

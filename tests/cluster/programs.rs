@@ -173,7 +173,7 @@ fn usage_names_a_python_package_and_counts_a_deadlocks_spinning_as_waste() {
     let [used, spun] = ["cpu_seconds", "cpu_seconds_deadlocked"].map(|it| number(&rows[0][it]));
     let spent = number(&stuck["usage"]["cpu_seconds"]);
     assert!((used + spun - spent).abs() < 0.01 && spun > 0.3 * spent);
-    assert_eq!(rows[1]["cpu_seconds_deadlocked"], 0.0);
+    assert_eq!(rows[1]["cpu_seconds_deadlocked"], Value::Null);
     let hotspots = cluster.json(&["hotspots"]);
     println!("{hotspots:#}");
     assert!(hotspots["libraries"].to_string().contains("openblas"));

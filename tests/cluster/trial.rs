@@ -172,8 +172,11 @@ impl Trial {
                     );
                 }
             }
-            let lists = COLLECTORS.map(|collector| site.on(collector).ok(&["jobs", "--all"]));
-            assert!(lists.iter().all(|list| *list == lists[0]), "{lists:#?}");
+            // The lists have the jobs' findings, which may still be on their way to a collector.
+            eventually("every collector lists the same jobs", || {
+                let lists = COLLECTORS.map(|collector| site.on(collector).ok(&["jobs", "--all"]));
+                lists.iter().all(|list| *list == lists[0])
+            });
             self.long_jobs
                 .iter()
                 .map(|id| {

@@ -76,7 +76,7 @@ impl Api {
         self.usage_reporter.fill_in_just_ended(&mut page).await?;
         let mut views =
             self.views.listed_views(caller, filter.viewer.as_ref(), page, filter.is_live).await;
-        if filter.wants_finished() {
+        if filter.includes_findings || filter.finding.is_some() {
             self.add_finding_labels(&mut views).await?;
         }
         Ok(views)

@@ -87,7 +87,7 @@ test("DuckDB reads the same usage from Parquet as the JSON has", async () => {
     const [rows, expected] = [table.getRowObjectsJS(), json(...options)];
     assert.ok(rows.length === expected.length && rows.length > 1);
     for (const [n, row] of rows.entries()) {
-      assert.deepEqual(Object.keys(row), Object.keys(expected[n]));
+      assert.deepEqual(Object.keys(row).sort(), Object.keys(expected[n]).sort());
       for (const [name, value] of Object.entries(expected[n]).filter(([name]) => name !== "utilization")) {
         const plain = typeof row[name] === "bigint" || row[name] instanceof Date ? Number(row[name]) : row[name];
         assert.equal(plain, name.endsWith("_at") ? Date.parse(value) : value, name);

@@ -178,6 +178,7 @@ pub(super) async fn overview(session: Extension<Session>) -> PageResult {
         all: true,
         limit: Some(JOBS_ON_FRONT_PAGE),
         is_live: true,
+        includes_findings: true,
         folds_arrays: true,
         ..JobFilter::default()
     };

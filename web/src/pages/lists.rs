@@ -66,6 +66,7 @@ pub(super) async fn search(session: Extension<Session>, mut form: FilterForm) ->
         to,
         limit: Some(size + 1),
         is_live: true,
+        includes_findings: true,
         folds_arrays,
         ..search.clone().filter()?
     };
@@ -155,6 +156,7 @@ pub(super) async fn user(session: Extension<Session>, Path(name): Path<String>) 
         user,
         limit: Some(JOBS_ON_A_USERS_PAGE),
         is_live: true,
+        includes_findings: true,
         folds_arrays: true,
         ..JobFilter::default()
     };

@@ -69,6 +69,9 @@ pub(crate) struct SearchParameters {
     pub(crate) node: Option<Name>,
     /// Only finished jobs that have this kind of finding, or with `any`, some finding.
     pub(crate) finding: Option<String>,
+    /// Add each finished job's `finding_labels`, as `finding` also does.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) with_findings: bool,
     /// Only jobs that had not ended by this instant.
     pub(crate) from: Option<String>,
     /// Only jobs that were submitted before this instant.
@@ -94,6 +97,7 @@ impl SearchParameters {
             name,
             state,
             finding: self.finding,
+            includes_findings: self.with_findings,
             node,
             from,
             to,

@@ -59,6 +59,9 @@ pub struct JobFilter {
     pub limit: Option<usize>,
     /// Whether to ask the nodes what running jobs have used so far.
     pub is_live: bool,
+    /// Whether to add the finished jobs' findings, as a filter by finding also does. They arrive a
+    /// few seconds after a job's end, so a list without them is the same each time.
+    pub includes_findings: bool,
     /// Whether to list an array once, in place of all its matching tasks.
     pub folds_arrays: bool,
     /// Whether to include other users' unfinished jobs, without their private details. A filter by

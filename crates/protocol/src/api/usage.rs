@@ -226,7 +226,8 @@ pub struct UsageRow {
     pub cpu_seconds: Option<f64>,
     /// CPU time that was allocated but not used, computed for each job and then summed.
     pub cpu_seconds_wasted: Option<f64>,
-    /// The CPU time that finished jobs spent spinning in a deadlock. It counts as wasted.
+    /// The CPU time that finished jobs spent spinning in a deadlock, which counts as wasted. Null
+    /// if no such time is known.
     #[serde(default)]
     pub cpu_seconds_deadlocked: Option<f64>,
     /// The CPU time used, as a fraction of the time that was used or wasted.

@@ -33,7 +33,7 @@ before(async () => {
   for (let id = 1; id <= 30; id++) archive(id, id % 2 ? 20 : 95);
   anthill("import", "clustercockpit", "archive");
   const deadline = Date.now() + 120_000;
-  while (json("jobs", "--all").some((job) => job.finding_labels === null)) {
+  while (json("jobs", "--all", "--with-findings").some((job) => !job.finding_labels)) {
     assert.ok(Date.now() < deadline, "the jobs were not assessed");
     await new Promise((resolve) => setTimeout(resolve, 500));
   }

@@ -89,9 +89,9 @@ pub struct JobView {
     pub origin: Option<Origin>,
     /// For a job that Slurm runs: its id as Slurm shows it.
     pub slurm_id: Option<String>,
-    /// In a list of jobs, the findings that a finished job had when it ended. Null if those are
-    /// not known.
-    #[serde(default)]
+    /// The findings that a finished job had when it ended. Present only in a list that asks for
+    /// findings, and only if they are known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub finding_labels: Option<Vec<FindingLabel>>,
     /// What the job's samples show. Left out of job lists.
     #[serde(flatten)]
