@@ -397,7 +397,7 @@ function followPage() {
 const whileShown = (/** @type {() => void} */ handler) => () => canvas?.isConnected && handler();
 document.addEventListener("click", onFunctionClick);
 document.addEventListener("anthill:change", followPage);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", whileShown(draw));
+for (const media of ["(prefers-color-scheme: dark)", "print"]) matchMedia(media).addEventListener("change", whileShown(draw));
 addEventListener("resize", whileShown(draw));
 addEventListener("hashchange", whileShown(() => {
   readLink();

@@ -1,8 +1,8 @@
 // Applies the choice of a clock, rank, thread, step, command or period to the functions and the flame graph.
 // A served page keeps the choice in its query, and fetches itself again. A saved report keeps it in
-// the fragment, and has each view that it offers in a template.
+// the fragment, and has each view that it offers in a compressed template.
 
-const isSaved = document.querySelector("template[data-view]") !== null;
+const savedViews = document.getElementById("saved-views");
 
 /** @returns {HTMLSelectElement[]} */
 function menus() {
@@ -72,7 +72,7 @@ document.addEventListener("change", ({ target }) => {
   if (!(target instanceof HTMLSelectElement && menus().includes(target))) return;
   pairRanks(target);
   const address = new URL(location.href);
-  if (isSaved) {
+  if (savedViews) {
     selectOnly(target);
     address.hash = withChoices(new URLSearchParams(address.hash.slice(1)));
     history.replaceState(null, "", address);
@@ -90,7 +90,9 @@ document.addEventListener("anthill:zoom", (event) => {
   periods.dispatchEvent(new Event("change", { bubbles: true }));
 });
 
-if (isSaved) {
+if (savedViews) {
+  const packed = new Blob([Uint8Array.from(atob(savedViews.dataset.packed ?? ""), (byte) => byte.charCodeAt(0))]);
+  savedViews.innerHTML = await new Response(packed.stream().pipeThrough(new DecompressionStream("gzip"))).text();
   const link = new URLSearchParams(location.hash.slice(1));
   for (const one of menus()) {
     if ([...one.options].some(({ value }) => value === link.get(one.name))) one.value = link.get(one.name) ?? "";

@@ -106,6 +106,8 @@ test("a saved report has the ranks, their difference and periods, and no folders
     await page.getByLabel(/^Rank/).selectOption("0");
     await page.reload();
     await firstRow(page, "top-functions").getByRole("button", { name: "relax" }).waitFor();
+    const unpacked = await page.locator("#saved-views").innerHTML();
+    assert.deepEqual([basename(folder), "tests/hotspot.c", "refine"].map((part) => unpacked.includes(part)), [false, false, true]);
     await assertRanksDiffer(page);
 
     // Only rank 1 is still running in the second half, and it is then in `refine`.

@@ -5,6 +5,7 @@ mod details;
 mod flame;
 mod functions;
 mod menus;
+mod packed;
 mod saved;
 mod saved_parts;
 pub(super) mod snapshot;
@@ -40,8 +41,8 @@ pub(super) struct StackSection {
     menus: Vec<Menu>,
     /// The HTML of the functions, or of their difference.
     functions: String,
-    /// The HTML of each view in a saved report, with the key by which the menus choose it.
-    saved_views: Vec<(String, String)>,
+    /// The other views and trees of a saved report, as [`packed::SavedViews::packed`] returns them.
+    packed_views: Option<String>,
     /// The flame graph's trees as JSON, each with the key by which a view names it.
     trees: Vec<(String, String)>,
     /// The HTML of the tables of MPI calls, files and totals.
@@ -123,7 +124,7 @@ impl StackSection {
         Ok(Self {
             menus: menus::for_job(job, &report.choices, selection, query.clock),
             functions,
-            saved_views: Vec::new(),
+            packed_views: None,
             trees: flame::trees(&report, baseline.as_deref()),
             details: Details::new(&report, Some(selection)).render()?,
             export: Some(format!("{base}/api/v1/jobs/{}/functions?{exported}", job.id)),

@@ -12,6 +12,7 @@ use askama::Template;
 
 use super::details::Details;
 use super::functions::{Difference, Functions};
+use super::packed::SavedViews;
 use super::saved_parts::{MAX_SAVED_RANKS, Part, saved_ranks, threads_and_periods};
 use super::{StackSection, default_clock, flame, menus};
 use crate::pages::selection::Selection;
@@ -192,11 +193,12 @@ impl SavedReports {
         let mut menus = menus::for_job(job, &choices, &Selection::default(), clock);
         menus.extend(menus::periods(periods));
         let trees = self.reports.iter().map(|(key, report)| (key.clone(), flame::tree(report)));
+        let (shown, trees) = trees.partition(|(key, _)| *key == Part::Whole.key(clock));
         Ok(StackSection {
             menus,
             functions: self.view(clock, &Part::Whole)?.1,
-            saved_views,
-            trees: trees.collect(),
+            packed_views: Some(SavedViews { views: saved_views, trees }.packed()?),
+            trees: shown,
             details: Details::new(whole, None).render()?,
             notes,
             ..StackSection::default()

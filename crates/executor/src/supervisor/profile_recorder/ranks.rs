@@ -15,6 +15,7 @@ use procfs::process::Stat;
 
 use crate::attempt::mpi_support::MpiSupport;
 use crate::os::process::ReapedChild;
+use crate::supervisor::steps::meter::forked_size_bytes;
 
 /// The environment variables that hold a rank, each with the MPI family whose launcher sets it.
 const RANK_VARIABLES: [(&str, MpiFamily); 3] = [
@@ -128,8 +129,12 @@ impl RankTracker {
             return;
         };
         usage.cpu_seconds = usage.cpu_seconds.max(reaped.cpu_seconds);
-        usage.memory_peak_bytes =
-            usage.memory_peak_bytes.max(reaped.peak_rss_bytes.saturating_sub(mapped_files));
+        // The kernel's peak survives `exec`, so a small one may be that of the supervisor's copy. It
+        // is then used only if no scan has seen the rank.
+        if usage.memory_peak_bytes == 0 || reaped.peak_rss_bytes > forked_size_bytes() {
+            let peak_bytes = reaped.peak_rss_bytes.saturating_sub(mapped_files);
+            usage.memory_peak_bytes = usage.memory_peak_bytes.max(peak_bytes);
+        }
         self.retire(usage, reaped.status.signal() == Some(9) || reaped.status.code() == Some(137));
     }
 

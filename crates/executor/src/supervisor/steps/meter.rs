@@ -155,7 +155,7 @@ fn job_processes() -> Vec<Stat> {
 }
 
 /// The most resident memory that a task can have had before it called `exec`.
-fn forked_size_bytes() -> u64 {
+pub(in crate::supervisor) fn forked_size_bytes() -> u64 {
     tree::peak_rss(std::process::id() as i32).map_or(0, |own| own.bytes + FORK_GROWTH_BYTES)
 }
 

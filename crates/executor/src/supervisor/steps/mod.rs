@@ -5,7 +5,7 @@
 //! `history`.
 
 mod history;
-mod meter;
+pub(super) mod meter;
 mod records;
 
 use std::collections::VecDeque;
