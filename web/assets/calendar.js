@@ -5,7 +5,7 @@
 // give an instant as the day, since it cannot know the browser's zone.
 
 import { open } from "./calendar/form.js";
-import { days, draw, load, local, turnTo } from "./calendar/grid.js";
+import { days, draw, include, load, local, turnTo } from "./calendar/grid.js";
 import { dropStaleOffers } from "./calendar/pointer.js";
 import { part, say } from "./calendar/reservations.js";
 import { MINUTE } from "./calendar/times.js";
@@ -46,7 +46,8 @@ part("days").addEventListener("change", () => show(local(0)));
 part("only").addEventListener("input", draw);
 addEventListener("hashchange", followAddress);
 document.addEventListener("anthill:change", () => load().then(dropStaleOffers));
-document.addEventListener("anthill:booked", () => {
+document.addEventListener("anthill:booked", (event) => {
+  if (event instanceof CustomEvent) include(event.detail);
   load();
   document.dispatchEvent(new Event("anthill:refresh"));
 });

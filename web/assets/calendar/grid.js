@@ -144,6 +144,22 @@ export function freeze(isOn) {
   isFrozen = isOn;
 }
 
+/** @param {Reservation[]} all */
+function adopt(all) {
+  reservations = all.filter((one) => !isOver(one) || Date.parse(one.changed_at) > Date.parse(one.from));
+  draw();
+}
+
+/**
+ * Shows the user's own change at once, so that their next one does not start from an outdated copy.
+ * @param {Reservation[]} changed
+ */
+export function include(changed) {
+  newestAnswer = ++fetches;
+  const others = reservations.filter((one) => !changed.some(({ id }) => id === one.id));
+  adopt([...others, ...changed].sort((a, b) => Date.parse(a.from) - Date.parse(b.from)));
+}
+
 /** A failure leaves the grid as it is. The page's own refresh says that it is out of date. */
 export async function load() {
   const number = ++fetches;
@@ -153,8 +169,7 @@ export async function load() {
   if (!answers || asked !== period() || number < newestAnswer) return;
   newestAnswer = number;
   nodes = answers[0];
-  reservations = answers[1].filter((/** @type {Reservation} */ one) => !isOver(one) || Date.parse(one.changed_at) > Date.parse(one.from));
-  draw();
+  adopt(answers[1]);
 }
 
 /**

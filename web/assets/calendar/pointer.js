@@ -57,7 +57,7 @@ async function move(one, slot) {
   } catch (error) {
     const why = explainRefusal(error, (from) => move(one, startingAt(slot, from)));
     unmoved = why.some((piece) => piece instanceof HTMLButtonElement) ? one : null;
-    say(refusal, `Moving ${one.id}: `, ...why, button("Dismiss", () => say(refusal)));
+    say(refusal, ...(unmoved ? [`${one.id} has not moved. `] : []), ...why, button("Dismiss", () => say(refusal)));
   }
 }
 

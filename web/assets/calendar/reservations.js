@@ -68,15 +68,16 @@ export function say(box, ...message) {
  * @throws {ApiError}
  */
 export async function send(path, body) {
+  /** @type {Reservation[]} */
+  let all = [];
   try {
-    /** @type {Reservation[]} */
-    const all = [await api(`reservations${path}`, { method: "POST", body })].flat();
+    all = [await api(`reservations${path}`, { method: "POST", body })].flat();
     const displaced = all.filter((one) => !isOver(one)).flatMap((one) => one.displaced);
     const each = displaced.map(({ id, user, outcome }) => `${id.startsWith("r") ? "reservation" : "job"} ${id} of ${user} (${outcome})`);
     say(part("displaced"), ...(each.length > 0 ? [`The maintenance displaces ${each.join(", ")}.`] : []));
     return all;
   } finally {
-    document.dispatchEvent(new Event("anthill:booked"));
+    document.dispatchEvent(new CustomEvent("anthill:booked", { detail: all }));
   }
 }
 
@@ -97,9 +98,10 @@ export function announce([first, ...later], warning = "") {
  * @param {(from: number) => unknown} choose
  */
 export function explainRefusal(error, choose, isSeries = false) {
+  if (!(error instanceof ApiError) || error.needsSignIn || !error.body) return explain(error);
   /** @type {Conflict | undefined} */
-  const conflict = error instanceof ApiError ? error.body?.clash : undefined;
-  if (!conflict) return explain(error);
+  const conflict = error.body.clash;
+  if (!conflict) return [`That did not work: ${error.message}.`];
   const { holder, node, from, until, free_from: starts } = conflict;
   const cause = holder ? `${holder} has booked ${node} from ${shown(from ?? 0)} to ${shown(until ?? 0)}.`
     : `Job ${conflict.with} on ${node} ${until ? `may run until ${shown(until)}` : "has no time limit"}.`;
