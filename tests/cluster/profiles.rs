@@ -7,6 +7,32 @@ use anthill_test_support::harness::{
 use serde_json::{Value, json};
 
 #[test]
+fn a_failures_error_file_and_a_foreground_steps_output_are_shown() {
+    let cluster = Cluster::start_with(&["--cpus", "2"]);
+    let script =
+        "#!/bin/sh\n#SBATCH -e errors\nprintf '\\033[1mfine\\033[0m\\n'; echo broken >&2; exit 1\n";
+    cluster.write("job.sh", script);
+    let name = format!("{}-17", "x".repeat(50));
+    cluster.ok(&["submit", "--name", &name, "job.sh"]);
+    cluster.await_state("1", "failed");
+    assert_eq!(cluster.ok(&["logs", "1"]), "\x1b[1mfine\x1b[0m\nbroken\n");
+    assert_eq!(cluster.ok(&["logs", "1", "--no-errors"]), "\x1b[1mfine\x1b[0m\n");
+    assert!(cluster.run("jobs --all").contains("xx-17 "));
+    eventually("the page has both files", || {
+        cluster
+            .get("/jobs/1")
+            .contains("<pre>fine\n\n==&#62; standard error &#60;==\nbroken\n</pre>")
+    });
+
+    let run = cluster.output(&["run", "--tasks", "2", "--", "sh", "-c", "echo gave up; exit 3"]);
+    assert_eq!(run.status.code(), Some(3));
+    cluster.await_state("2", "failed");
+    eventually("the output is stored", || {
+        cluster.get("/api/v1/jobs/2/output").starts_with("gave up\n")
+    });
+}
+
+#[test]
 fn steps_marks_script_and_output_show_while_a_job_runs_and_outlast_its_files() {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "2"]);
     let script = format!(

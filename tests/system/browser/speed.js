@@ -25,6 +25,8 @@ const PAGES = [
   ["/users/u7", "td.name a"],
   ["/usage", "#usage tbody tr"],
   ["/usage?from=-365d", "#usage tbody tr"],
+  ["/usage?by=job", "#usage tbody tr"],
+  ["/usage/hotspots", "h1"],
   ["/reservations", ".lane"],
   ["/alerts", "h1"],
   ["/budgets", "h1"],

@@ -57,6 +57,12 @@ test("the one busy rank of 256 is named, and is the stripe in the heat map", () 
     anthill("node", "drain", "node-9");
     await page.locator("#map-node-9.drained").waitFor();
     await shoot(page, "overview-256");
+    await page.getByRole("link", { name: "List all" }).click();
+    for (const [find, rows, pages] of [["node-[1-200]", 200, 0], ["node-[1-201]", 200, 1], [" Drained", 1, 0], ["DE-25", 8, 0]]) {
+      await page.getByLabel("Name, list or state").fill(find);
+      await Promise.all([page.waitForEvent("load"), page.keyboard.press("Enter")]);
+      assert.deepEqual([await page.locator("#nodes tbody tr").count(), await page.getByRole("link", { name: "Next" }).count()], [rows, pages], find);
+    }
   });
 });
 

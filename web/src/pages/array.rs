@@ -149,3 +149,25 @@ pub(super) async fn page(
     let actions = super::job_actions::render(session, &job).await?;
     render(ArrayPage { frame, job, counts, tasks, notable, pager, actions })
 }
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::JobId;
+
+    use super::*;
+
+    #[test]
+    fn a_report_lists_2000_tasks_and_of_more_those_that_failed_first() {
+        for count in [2000, 2001] {
+            let tasks = Vec::from_iter((1..=count).map(|index| TaskSummary {
+                id: JobId::new(1).task(index),
+                state: if index == count { JobState::Failed } else { JobState::Completed },
+                elapsed_seconds: None,
+                cpu_seconds: None,
+                memory_peak_bytes: None,
+            }));
+            let listed = notable(&tasks, MAX_SAVED_TASKS);
+            assert_eq!((listed.len(), listed[0].id.index()), (2000, Some(count)));
+        }
+    }
+}
