@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::fmt::Display;
 
-use anthill_protocol::api::view::NodeView;
+use anthill_protocol::api::view::{JobView, NodeView};
 use anthill_protocol::job::stacks::Activity;
 use anthill_protocol::units::{format_duration, format_hours, format_size};
 
@@ -51,6 +51,11 @@ pub(crate) fn percent(share: impl Borrow<Option<f64>>) -> String {
 
 pub(crate) fn hours(seconds: impl Borrow<Option<f64>>) -> String {
     seconds.borrow().map_or(UNKNOWN.into(), format_hours)
+}
+
+/// Whether a table of these jobs has a column for findings.
+pub(crate) fn has_findings(jobs: &[JobView]) -> bool {
+    jobs.iter().any(|job| job.finding_labels.is_some())
 }
 
 /// Names a kind of finding, or one figure of its evidence, so that `idle_cpus` becomes `idle CPUs`.

@@ -75,7 +75,13 @@ pub(super) async fn page(
     let jobs: Vec<JobView> = session.request(Request::Jobs(filter)).await?;
     // No filter selects every finished state, so the page has room for the unfinished jobs too.
     let limit = Some(jobs.len() + SHOWN_PAST_JOBS);
-    let all = JobFilter { node: Some(name.clone()), all: true, limit, ..JobFilter::default() };
+    let all = JobFilter {
+        node: Some(name.clone()),
+        all: true,
+        limit,
+        includes_findings: true,
+        ..JobFilter::default()
+    };
     let all: Vec<JobView> = session.request(Request::Jobs(all)).await?;
     let past_jobs =
         all.into_iter().filter(|job| job.state.is_finished()).take(SHOWN_PAST_JOBS).collect();
