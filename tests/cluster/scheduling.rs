@@ -75,12 +75,14 @@ fn a_short_job_is_backfilled_and_a_waiting_one_says_when_it_should_start() {
     assert_eq!(cluster.run(&format!("logs --follow {ranged}")), "1");
     cluster.await_reason(&long, &format!("waiting behind job {wide}"));
     let second = |id: &str, field: &str| {
-        cluster.job(id)[field].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_second()
+        Some(cluster.job(id)[field].as_str()?.parse::<jiff::Timestamp>().unwrap().as_second())
     };
-    assert_eq!(
-        [&wide, &long].map(|id| second(id, "expected_start_at") - second(&first, "started_at")),
-        [3600, 4200]
-    );
+    // A busy collector may lose its lease for a moment, and gives no estimates meanwhile.
+    let started = second(&first, "started_at").unwrap();
+    eventually("both jobs have their expected starts", || {
+        [&wide, &long].map(|id| second(id, "expected_start_at"))
+            == [Some(started + 3600), Some(started + 4200)]
+    });
     cluster.write("go", "");
     cluster.ok(&["wait", &wide, &long]);
 }
