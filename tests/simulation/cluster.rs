@@ -225,6 +225,7 @@ impl SimCluster {
                 return Daemon::Collector(bridge);
             }
             let config = anthill_agent::config::Config {
+                has_exporter_series: false,
                 dir,
                 bind: network::address(number),
                 seeds: Vec::new(),
