@@ -13,12 +13,15 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use super::columns::Columns;
+use super::decimals::Decimals;
 use super::deltas;
 
 /// Whether a block is encoded for small size or for speed.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     Storage,
+    /// Like `Storage`, and floats are stored as decimals. Release 0.1 cannot read such a block.
+    DecimalStorage,
     /// Encoded quickly, because the block lives only as long as one query.
     Transfer,
 }
@@ -40,6 +43,10 @@ struct Block<'a> {
     divisors: Vec<i64>,
     /// The encoded deltas of each column that is not constant.
     deltas: Vec<&'a serde_bytes::Bytes>,
+    /// The columns of floats that are stored as whole numbers. A block with none has the layout of
+    /// release 0.1.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    decimals: BTreeMap<usize, Decimals>,
 }
 
 fn gcd(a: u64, b: u64) -> u64 {
@@ -53,7 +60,13 @@ fn malformed() -> io::Error {
 impl<'a> Block<'a> {
     fn read(cursor: &mut Cursor<'a>) -> Option<Self> {
         let of_column = |entry: &mut Cursor| Some((entry.number()?, entry.list(Cursor::number)?));
-        cursor.fields(6)?;
+        let decimals = |entry: &mut Cursor| {
+            let column = entry.number()?;
+            entry.fields(2)?;
+            Some((column, Decimals { places: entry.number()?, corrections: entry.bytes()?.into() }))
+        };
+        let has_decimals = Cursor(cursor.0).fields(7).is_some();
+        cursor.fields(if has_decimals { 7 } else { 6 })?;
         Some(Self {
             keys: cursor.list(PackedKey::read)?,
             rows: cursor.number()?,
@@ -61,6 +74,10 @@ impl<'a> Block<'a> {
             firsts: cursor.list(Cursor::number)?,
             divisors: cursor.list(Cursor::number)?,
             deltas: cursor.list(|one| one.bytes().map(serde_bytes::Bytes::new))?,
+            decimals: match has_decimals {
+                true => cursor.map(decimals)?.into_iter().collect(),
+                false => BTreeMap::new(),
+            },
         })
     }
 
@@ -83,7 +100,7 @@ impl<'a> Block<'a> {
         deltas.extend(known.map(|value| value.wrapping_sub(std::mem::replace(&mut last, value))));
         let mut sizes = deltas.iter().map(|delta| delta.unsigned_abs());
         let divisor = match purpose {
-            Purpose::Storage => {
+            Purpose::Storage | Purpose::DecimalStorage => {
                 sizes.try_fold(0, |all, one| Some(gcd(one, all)).filter(|&n| n != 1))
             }
             Purpose::Transfer => None,
@@ -100,7 +117,9 @@ impl<'a> Block<'a> {
     /// Encodes the block, given the deltas of its non-constant columns.
     fn finish(self, changing: &[Vec<i64>], purpose: Purpose) -> Bytes {
         let coded = changing.iter().enumerate().map(|(place, deltas)| match purpose {
-            Purpose::Storage => deltas::encode(deltas, &changing[..place]),
+            Purpose::Storage | Purpose::DecimalStorage => {
+                deltas::encode(deltas, &changing[..place])
+            }
             Purpose::Transfer => deltas::encode_quickly(deltas),
         });
         let coded = Vec::from_iter(coded);
@@ -160,6 +179,9 @@ impl<'a> Block<'a> {
             }
             rest.split_off_mut(..pair.get(1).copied().unwrap_or(0).into())?;
         }
+        if let Some(decimals) = self.decimals.get(&column) {
+            decimals.restore(&mut values)?;
+        }
         Some(values)
     }
 
@@ -179,9 +201,14 @@ impl<'a> Block<'a> {
 }
 
 pub(crate) fn encode(columns: Columns, purpose: Purpose) -> Bytes {
-    let Columns { seconds, clocks_ms, series } = columns;
+    let Columns { seconds, clocks_ms, mut series } = columns;
     let keys = series.iter().map(|(key, _)| PackedKey::pack(key)).collect();
     let mut block = Block { keys, rows: seconds.len() as u16, ..Block::default() };
+    for (column, (key, values)) in (UNNAMED_COLUMNS..).zip(&mut series) {
+        if matches!(purpose, Purpose::DecimalStorage) && key.is_external() {
+            block.decimals.extend(Decimals::convert(values).map(|decimals| (column, decimals)));
+        }
+    }
     let unnamed = [seconds, clocks_ms].map(|all| Vec::from_iter(all.into_iter().map(Some)));
     let all = unnamed.iter().chain(series.iter().map(|(_, values)| values));
     let changing = Vec::from_iter(all.filter_map(|values| block.push(values, purpose)));
@@ -208,6 +235,7 @@ pub(crate) fn select_series(
         part.keys
             .extend(column.checked_sub(UNNAMED_COLUMNS).map(|named| whole.keys[named].clone()));
         part.runs.extend(whole.runs.get(&column).map(|runs| (part.firsts.len(), runs.clone())));
+        part.decimals.extend(whole.decimals.get(&column).map(|it| (part.firsts.len(), it.clone())));
         part.firsts.push(whole.firsts[column]);
         part.divisors.push(whole.divisors[column]);
         changing.extend((whole.divisors[column] != 0).then_some(deltas));
@@ -221,7 +249,7 @@ pub(crate) fn decode(bytes: &[u8], wanted: impl Fn(&PackedKey) -> bool) -> io::R
 
 #[cfg(test)]
 mod tests {
-    use anthill_protocol::telemetry::metric::CORE_USED;
+    use anthill_protocol::telemetry::metric::{CORE_USED, SeriesKey};
     use proptest::prelude::*;
 
     use super::*;
@@ -231,6 +259,22 @@ mod tests {
         let series =
             series.iter().enumerate().map(|(n, all)| (CORE_USED.labelled("cpu", n), all.clone()));
         Columns { clocks_ms: seconds.clone(), seconds, series: series.collect() }
+    }
+
+    /// The same table, with the keys that added sensors' floats have.
+    fn floats(series: &[Vec<Option<i64>>]) -> Columns {
+        let mut columns = table(series);
+        for (key, _) in &mut columns.series {
+            *key = SeriesKey::external("added", key.labels.clone());
+        }
+        columns
+    }
+
+    fn float() -> impl Strategy<Value = Option<i64>> {
+        let odd = prop::sample::select(vec![-0.0, f64::NAN, f64::INFINITY, 1e300, 5e-324, 9.3e18]);
+        let thousandths = (-99_999..99_999).prop_map(|n: i32| f64::from(n) * 0.001);
+        let bits = prop_oneof![9 => thousandths, 1 => odd].prop_map(|it: f64| it.to_bits() as i64);
+        prop::option::weighted(0.9, bits)
     }
 
     /// Two noisy series, their difference, a float with three values, and a series that seldom
@@ -254,6 +298,16 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn floats_keep_every_bit(series in prop::collection::vec(prop::collection::vec(float(), 0..12), 1..4)) {
+            let block = encode(floats(&series), Purpose::DecimalStorage);
+            prop_assert_eq!(decode(&block, |_| true).unwrap(), floats(&series));
+            for one in floats(&series).series {
+                let narrowed = select_series(&block, |key| key.unpack().unwrap() == one.0).unwrap();
+                prop_assert_eq!(decode(&narrowed, |_| true).unwrap().series, [one]);
+            }
+        }
+
         #[test]
         fn columns_are_lossless(first in prop::collection::vec(value(), 0..40), second in prop::collection::vec(value(), 0..40)) {
             let sums = first.iter().zip(&second).map(|(a, b)| Some(a.as_ref()?.wrapping_add(b.unwrap_or(0))));
@@ -285,6 +339,24 @@ mod tests {
     }
 
     #[test]
+    fn floats_take_little_more_than_whole_numbers_once_every_collector_can_read_decimals() {
+        let whole = &related(300)[..3];
+        let as_float = |n: &Option<i64>| n.map(|n| (n as f64 * 0.001).to_bits() as i64);
+        let series =
+            Vec::from_iter(whole.iter().map(|all| Vec::from_iter(all.iter().map(as_float))));
+        let [old, new] =
+            [Purpose::Storage, Purpose::DecimalStorage].map(|to| encode(floats(&series), to));
+        assert!(Cursor(&old).fields(6).is_some(), "release 0.1 reads only six fields");
+        let whole = encode(table(whole), Purpose::Storage).len();
+        assert!(
+            new.len() < whole + 200 && old.len() > 3 * whole,
+            "{} {} {whole}",
+            old.len(),
+            new.len()
+        );
+    }
+
+    #[test]
     fn seconds_out_of_order_are_refused() {
         let columns = Columns { seconds: vec![100, 5000, 101], ..table(&[vec![Some(1); 3]]) };
         assert!(decode(&encode(columns, Purpose::Storage), |_| true).is_err());
@@ -296,6 +368,9 @@ mod tests {
         series.push(vec![Some(4), None, Some(48)]);
         let blocks =
             [Purpose::Storage, Purpose::Transfer].map(|to| encode(table(&series), to).to_vec());
+        let inexact = [0.1_f64, 0.1 + 0.2, 0.5].map(|it| Some(it.to_bits() as i64));
+        let decimals = encode(floats(&[inexact.to_vec()]), Purpose::DecimalStorage).to_vec();
+        let blocks = [&blocks[..], &[decimals]].concat();
         anthill_fuzz::fuzz(&blocks, |bytes| {
             select_series(bytes, |_| true).is_ok() & decode(bytes, |_| true).is_ok()
         });

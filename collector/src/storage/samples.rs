@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anthill_protocol::Name;
@@ -100,6 +101,8 @@ pub(crate) struct SampleStore {
     heads: Mutex<Heads>,
     segment_sets: [SegmentSet; 2],
     sealing: Mutex<()>,
+    /// Whether every collector, to which a block may be copied, can read floats stored as decimals.
+    pub(super) may_store_decimals: AtomicBool,
     disk_guard: Arc<DiskGuard>,
 }
 
@@ -131,6 +134,7 @@ impl SampleStore {
             heads: heads.into(),
             segment_sets,
             sealing: Mutex::new(()),
+            may_store_decimals: AtomicBool::default(),
             disk_guard,
         })
     }
@@ -297,12 +301,14 @@ impl SampleStore {
 
     /// Seals these chunks. A chunk that has grown in the meantime also stays in memory.
     fn seal_some(&self, chunks: &[Extent]) -> Result<()> {
+        let has_decimals = self.may_store_decimals.load(Ordering::Relaxed);
+        let purpose = if has_decimals { Purpose::DecimalStorage } else { Purpose::Storage };
         let blocks = chunks.iter().filter_map(|extent| {
             let frames = self.heads.lock().get(&extent.node, extent.chunk)?.clone();
             if_readable(frames.is_intact().then_some(()).ok_or(FrameError::Checksum))?;
             let now =
                 Extent { frames: frames.count(), seconds: frames.seconds()?, ..extent.clone() };
-            Some((now, to_block(&frames, |_| true, Purpose::Storage)?))
+            Some((now, to_block(&frames, |_| true, purpose)?))
         });
         self.write_blocks(blocks.collect())?;
         tracing::debug!(chunks = chunks.len(), "sealed chunks");

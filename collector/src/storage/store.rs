@@ -62,6 +62,8 @@ impl Store {
         let disk_guard = Arc::new(DiskGuard::new(dir));
         let journal = Journal::open(dir.join("journal"), catalog.clone(), disk_guard.clone())?;
         let samples = SampleStore::open(dir, &catalog, disk_guard.clone())?;
+        let are_all_upgraded = dir.join(ALL_STORE_STACKS).exists();
+        samples.may_store_decimals.store(are_all_upgraded, Ordering::Relaxed);
         let next_segment = catalog.next_segment(Resolution::Raw)?;
         Ok(Self {
             dir: dir.into(),
@@ -75,7 +77,7 @@ impl Store {
             stack_limit_bytes: AtomicU64::default(),
             are_checkpoints_full: AtomicBool::default(),
             count_stacks_at_bytes: AtomicU64::default(),
-            have_all_stored_stacks: dir.join(ALL_STORE_STACKS).exists().into(),
+            have_all_stored_stacks: are_all_upgraded.into(),
             latest: LatestSamples::default(),
             remote_write_queues: RemoteWriteQueues::default(),
             watermarks: RetentionWatermarks::open(dir.join("floors")),
@@ -115,6 +117,7 @@ impl Store {
         self.disk_guard.admit_records(0)?;
         disk::save(&self.dir.join(ALL_STORE_STACKS), &true)?;
         self.have_all_stored_stacks.store(true, Ordering::Relaxed);
+        self.samples.may_store_decimals.store(true, Ordering::Relaxed);
         Ok(())
     }
 
