@@ -108,7 +108,7 @@ pub(crate) fn disk(recording: &Recording) -> f64 {
 }
 
 /// Returns the median time of 11 calls after a warm-up, in milliseconds, and the answer.
-fn timed(ask: impl Fn() -> Vec<u8>) -> (f64, Value) {
+pub(crate) fn timed(ask: impl Fn() -> Vec<u8>) -> (f64, Value) {
     let answer = serde_json::from_slice(&ask()).unwrap();
     let time = |_| Some(Instant::now()).map(|since| (ask(), since.elapsed())).unwrap().1;
     let mut times: Vec<Duration> = (0..11).map(time).collect();

@@ -1,11 +1,12 @@
 //! Compares Anthill with node_exporter, collectd, VictoriaMetrics and Prometheus on the same work.
 //!
-//! `cargo bench --bench peers [-- agent|disk|query|scale|nodes|growth]`
+//! `cargo bench --bench peers [-- agent|disk|query|dashboards|scale|nodes|growth]`
 
 #![allow(clippy::unwrap_used)]
 
 mod agent;
 mod collector;
+mod dashboards;
 mod growth;
 mod recording;
 mod servers;
@@ -40,6 +41,10 @@ fn main() {
     let their_ingest_ns = wants("disk").then(|| collector::disk(&recording));
     if wants("query") {
         collector::query(&recording);
+    }
+    if wants("dashboards") {
+        let nodes = |name| words.iter().find_map(|word| word.strip_prefix(name)?.parse().ok());
+        dashboards::measure(nodes("hour=").unwrap_or(1000), nodes("month=").unwrap_or(100));
     }
     let large = wants("scale").then(|| collector::scale(&recording, 5000));
     if let Some(large) = &large {

@@ -1,5 +1,6 @@
 //! Runs the other systems' servers on loopback, and measures any process's CPU and memory.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::process::Child;
 use std::time::Duration;
@@ -44,7 +45,7 @@ struct Write(#[prost(message, repeated, tag = "1")] Vec<Series>);
 #[derive(Message)]
 struct Series(
     #[prost(message, repeated, tag = "1")] Vec<Label>,
-    #[prost(message, required, tag = "2")] Point,
+    #[prost(message, repeated, tag = "2")] Vec<Point>,
 );
 #[derive(Message)]
 struct Label(#[prost(string, tag = "1")] String, #[prost(string, tag = "2")] String);
@@ -102,28 +103,41 @@ impl Server {
                     key.labels.iter().map(|(a, b)| Label(a.to_string(), b.clone())).chain(own),
                 );
                 labels.sort_by(|a, b| a.0.cmp(&b.0));
-                Series(labels, Point::default())
+                Series(labels, vec![Point::default()])
             });
             Write(series.collect())
         };
         let mut messages: Vec<Write> = (0..nodes).map(of_node).collect();
         for (round, second) in seconds.enumerate() {
             for (node, message) in messages.iter_mut().enumerate() {
-                for (Series(_, point), &column) in message.0.iter_mut().zip(columns) {
-                    *point = Point(
+                for (Series(_, points), &column) in message.0.iter_mut().zip(columns) {
+                    points[0] = Point(
                         recording.keys[column].value(recording.value(node, round, column)),
                         1000 * second,
                     );
                 }
-                let body =
-                    snap::raw::Encoder::new().compress_vec(&message.encode_to_vec()).unwrap();
-                self.http
-                    .post(format!("{}/api/v1/write", self.url))
-                    .header("Content-Encoding", "snappy")
-                    .send(&body[..])
-                    .unwrap();
+                self.send(message);
             }
         }
+    }
+
+    /// Sends one remote write message. Each series has its labels, and its values by Unix second.
+    pub(crate) fn write_series(
+        &self,
+        all: impl Iterator<Item = (BTreeMap<String, String>, Vec<(i64, f64)>)>,
+    ) {
+        let series = all.map(|(labels, points)| {
+            let labels = labels.into_iter().map(|(name, value)| Label(name, value));
+            let points = points.into_iter().map(|(second, value)| Point(value, 1000 * second));
+            Series(labels.collect(), points.collect())
+        });
+        self.send(&Write(series.collect()));
+    }
+
+    fn send(&self, message: &Write) {
+        let body = snap::raw::Encoder::new().compress_vec(&message.encode_to_vec()).unwrap();
+        let request = self.http.post(format!("{}/api/v1/write", self.url));
+        request.header("Content-Encoding", "snappy").send(&body[..]).unwrap();
     }
 }
 

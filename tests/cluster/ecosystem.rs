@@ -369,3 +369,41 @@ fn values_from_node_exporters_tree_agree_with_its_output_which_is_accepted_as_a_
         [118821.284256]
     );
 }
+
+#[test]
+#[ignore = "needs promtool and Python's prometheus-api-client"]
+fn promtool_and_a_python_client_query_anthill_unmodified() {
+    let cluster = Cluster::start();
+    let start = now().ceil() as i64;
+    eventually("ten seconds have samples", || {
+        !crate::promql::instant(&cluster, &format!("timestamp(node_load1) > {start} + 10"))
+            .is_empty()
+    });
+    let token = cluster.run("token");
+    let address = cluster.address();
+    // promtool has no option for a token that works in all its commands.
+    let url = format!("http://anyone:{token}@{address}/prometheus");
+    let promtool = |words: String| {
+        succeeded(cluster.shell(&format!("promtool query {words}")).output().unwrap())
+    };
+    let up = r#"instance="node-1", job="node", node="node-1"}"#;
+    assert!(promtool(format!("instant {url} up")).starts_with(&format!("up{{{up} => 1 @[")));
+    assert!(promtool(format!("instant {url} 1+1")).starts_with("scalar: 2 @["));
+    let period = format!("--start {} --end {}", start + 1, start + 10);
+    let range = promtool(format!("range {period} --step 3s {url} node_memory_MemTotal_bytes"));
+    assert_eq!(range.matches(" @[").count(), 4, "{range}");
+    assert_eq!(
+        promtool(format!("series --match up {url}")).trim(),
+        format!(r#"{{__name__="up", {up}"#)
+    );
+    assert_eq!(promtool(format!("labels {url} instance")).trim(), "node-1");
+    let with_password = "Authorization: Basic YTpi";
+    assert_eq!(cluster.http("GET /prometheus/api/v1/labels", with_password).0, 401);
+    let elsewhere =
+        format!("curl -s -o /dev/null -w '%{{http_code}}' -u a:{token} {address}/api/v1/jobs");
+    assert_eq!(succeeded(cluster.shell(&elsewhere).output().unwrap()), "401");
+
+    let mut python = cluster.client("prometheus_api_client");
+    python.args([&format!("http://{address}/prometheus"), &token, &(start + 1).to_string()]);
+    succeeded(python.output().unwrap());
+}

@@ -40,6 +40,7 @@ mod profile_commands;
 mod profiles;
 mod programs;
 mod progress;
+mod promql;
 mod qos;
 mod queue;
 mod reactions;

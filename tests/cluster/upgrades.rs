@@ -52,10 +52,32 @@ fn assert_answers_as_it_did(cluster: &Cluster) {
     assert_eq!(cluster.finished(&cluster.submit(&[], "true"))["state"], "completed");
 }
 
+/// Asserts that PromQL gives the samples that the first release gave, and knows its job.
+fn assert_answers_promql(cluster: &Cluster) {
+    let answers: serde_json::Map<_, _> =
+        serde_json::from_str(&cluster.read("answers.json")).unwrap();
+    let (command, then) = answers.iter().find(|(it, _)| it.starts_with("query load1")).unwrap();
+    let period = Vec::from_iter(command.split(' ').skip(2));
+    let ask = |query| {
+        cluster.json(&[&["query", "--promql", query], &period[..]].concat())["data"]["result"]
+            .clone()
+    };
+    let load = ask("anthill_node_load1");
+    let known = then[0]["points"].as_array().unwrap().iter().filter(|point| !point[1].is_null());
+    for point in known {
+        let spelt = serde_json::json!([point[0], point[1].as_f64().unwrap().to_string()]);
+        assert!(load[0]["values"].as_array().unwrap().contains(&spelt), "{point} in {load}");
+    }
+    let cores = ask("rate(anthill_job_cpu_used_seconds_total[3s]) \
+         * on (job_id) group_left (name) anthill_job_info > 0.9");
+    assert_eq!(cores[0]["metric"]["name"], "sum", "{cores}");
+}
+
 #[test]
 fn the_data_of_format_1_opens_whole_with_or_without_its_catalog() {
     let cluster = with_format_1();
     assert_answers_as_it_did(&cluster);
+    assert_answers_promql(&cluster);
     // That release assessed no jobs, so what an assessment would say is unknown.
     let first = &cluster.json(&["usage", "--by", "job,application"])[0];
     assert_eq!(first["keys"]["application"], "(unknown)");

@@ -7,12 +7,10 @@
 
 mod answers;
 mod queue;
-mod sampled;
+pub(crate) mod sampled;
 mod samples;
 mod source;
 mod steps;
-#[cfg(test)]
-mod tests;
 mod timeline;
 mod totals;
 

@@ -67,10 +67,9 @@ pub(super) fn is_visible(viewer: Option<&Viewer>, index: &IndexedJobs, job: &Ind
     })
 }
 
-/// The jobs that went through this cluster's queue.
-fn queued_jobs(index: &IndexedJobs) -> impl Iterator<Item = (JobId, &IndexedJob)> {
-    let jobs = index.jobs.range(..JobId::reservation(0)).map(|(&id, job)| (id, &**job));
-    jobs.filter(|(_, job)| !job.is_imported)
+/// Every job, but not the records of reservations.
+fn queued_jobs(index: &IndexedJobs) -> impl Iterator<Item = &IndexedJob> {
+    index.jobs.range(..JobId::reservation(0)).map(|(_, job)| &**job)
 }
 
 fn labelled<'a>((name, _): Family, labels: impl IntoIterator<Item = (&'a str, &'a str)>) -> Labels {
@@ -148,7 +147,6 @@ impl ClusterSource {
                 let all = index.jobs.range(first..=only.unwrap_or(JobId::LAST));
                 let shown = all.filter(|(id, job)| {
                     !id.is_reservation()
-                        && !job.is_imported
                         && attempts(job).any(|period| times.touch(&period))
                         && is_visible(viewer, index, job)
                 });
@@ -176,7 +174,7 @@ impl ClusterSource {
         let by_partition = self.with_index(|index| {
             let mut all = BTreeMap::<&str, [Vec<(i64, f64)>; 3]>::new();
             all.extend(self.cluster.partitions.iter().map(|name| (&**name, Default::default())));
-            for (_, job) in queued_jobs(index) {
+            for job in queued_jobs(index) {
                 for_each_phase(job, |phase, period| {
                     if times.touch(&period) && is_visible(self.cluster.viewer.as_ref(), index, job)
                     {
@@ -207,7 +205,7 @@ impl ClusterSource {
     ) -> Result<HashMap<String, Vec<(i64, f64)>>, Error> {
         self.with_index(|index| {
             let mut all = HashMap::<_, Vec<_>>::new();
-            for (_, job) in queued_jobs(index) {
+            for job in queued_jobs(index) {
                 for part in job.parts.iter() {
                     // A suspended job keeps its GPUs.
                     let (period, amount) = match is_gpus {

@@ -137,7 +137,7 @@ impl PromqlEngine {
     }
 
     /// Computes the sums that are missing or outdated, newest first.
-    pub(super) async fn update_totals(self: &Arc<Self>) -> Result<()> {
+    pub(crate) async fn update_totals(self: &Arc<Self>) -> Result<()> {
         let totals = &self.totals;
         let mut progress = totals.progress.lock().await;
         if !std::mem::replace(&mut progress.is_loaded, true) {

@@ -5,6 +5,7 @@ mod corruption;
 mod earlier_runs;
 mod jobs;
 mod profiles;
+mod promql;
 mod stacks;
 mod thresholds;
 mod usage;
@@ -135,7 +136,9 @@ impl LoneCollector {
         let collectors =
             [(name, CollectorEntry { enrolment, address, url: String::new(), leaving: None })]
                 .into();
-        let (_, settings) = watch::channel(Settings { collectors, ..Settings::default() }.into());
+        let settings =
+            Settings { collectors, former_nodes: [node()].into(), ..Settings::default() };
+        let (_, settings) = watch::channel(settings.into());
         let mesh = Mesh::new(endpoint.unwrap().into(), settings);
         let history = History::new(Store::open(dir.path()).unwrap(), mesh, Config::default());
         Self { dir, history, runtime }

@@ -10,14 +10,15 @@ use std::sync::Arc;
 
 use anthill_scheduler_bridge::{BrowserSession, Caller, TokenPurpose};
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::digest::{Digest, SHA256, digest};
 use serde::Deserialize;
 
 use super::cookies::{self, Cookie};
-use super::error::HttpError;
+use super::error::{HttpError, PROMETHEUS_ROOT};
 use super::state::{AppState, Session};
 use super::{parameters, user_agent};
 
@@ -72,6 +73,19 @@ fn identify(state: &AppState, headers: &HeaderMap) -> Option<Caller> {
     cookies.find_map(|cookie| state.bridge.authenticate(TokenPurpose::Cookie, cookie))
 }
 
+/// The password of basic authentication, as a bearer token. Some of Prometheus's clients can send a
+/// credential in no other way. A browser repeats a password unasked, even for another site's page,
+/// so only routes that change nothing may accept this.
+fn password_as_token(headers: &HeaderMap) -> Option<HeaderValue> {
+    let (scheme, encoded) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    let decoded = BASE64_STANDARD.decode(encoded.trim()).ok()?;
+    let (_, password) = str::from_utf8(&decoded).ok()?.split_once(':')?;
+    format!("Bearer {}", password.trim())
+        .parse()
+        .ok()
+        .filter(|_| scheme.eq_ignore_ascii_case("basic"))
+}
+
 /// Returns the request's session, if it has a valid credential. A token takes precedence over the
 /// proxy, and the proxy over a possibly stale cookie.
 async fn session(state: &Arc<AppState>, headers: &HeaderMap) -> Result<Option<Session>, HttpError> {
@@ -98,9 +112,14 @@ pub(crate) fn enter(state: &AppState, session: &BrowserSession, page: &str) -> R
 /// cookie.
 pub(crate) async fn require_session(
     State(state): State<Arc<AppState>>,
-    request: Request,
+    mut request: Request,
     next: Next,
 ) -> Result<Response, HttpError> {
+    if request.uri().path().starts_with(PROMETHEUS_ROOT)
+        && let Some(token) = password_as_token(request.headers())
+    {
+        request.headers_mut().insert(header::AUTHORIZATION, token);
+    }
     let session = session(&state, request.headers()).await?;
     let Ok(SignInParameters { code }) = parameters::read(request.uri().query()) else {
         let session = session.ok_or_else(|| not_signed_in(&state, request.uri().path()))?;
@@ -122,7 +141,7 @@ pub(crate) async fn require_session(
 }
 
 fn not_signed_in(state: &AppState, path: &str) -> HttpError {
-    let message = if state.openid.is_some() && !path.starts_with("/api/") {
+    let message = if state.openid.is_some() && !path.contains("/api/") {
         "you are not signed in, or your session has ended"
     } else {
         "this needs a valid token from `anthill token`, or a link from `anthill open`"

@@ -1,1 +1,0 @@
-//! Tests of PromQL over a lone collector's store.

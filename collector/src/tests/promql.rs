@@ -1,0 +1,226 @@
+//! Tests of PromQL over samples, overviews and rollups, and of the cluster's timeline.
+
+use anthill_protocol::api::promql::{
+    PromqlAnswer, PromqlData, PromqlQuestion, PromqlRequest, PromqlSeries, SeriesSearch,
+};
+use anthill_protocol::api::search::Viewer;
+
+use super::*;
+use crate::promql::sampled::MAX_CHUNKS;
+use crate::storage::overviews::DAY;
+use crate::storage::segment::Resolution::Raw;
+
+const CPU: &str = "anthill_node_cpu_used_seconds_total";
+const LOAD: &str = "anthill_node_load1";
+
+/// The seconds after `T0` at which an hour begins.
+const HOUR_START: i64 = 10;
+
+fn facts(viewer: Option<&str>) -> ClusterFacts {
+    let offer = NodeOffer { cpus: 4, gpus: 0, memory_bytes: 1 << 30, joined_ms: *T0 * 1000 };
+    let viewer = viewer.map(|name| Viewer {
+        user: User { name: name.into(), uid: 1000 },
+        managed_accounts: Default::default(),
+    });
+    ClusterFacts { nodes: [(node(), offer)].into(), partitions: Vec::new(), viewer }
+}
+
+impl LoneCollector {
+    fn ask(&self, viewer: Option<&str>, question: PromqlQuestion) -> PromqlAnswer {
+        let no_figures = std::future::ready(Default::default());
+        let request = PromqlRequest::from(question);
+        self.runtime
+            .block_on(self.history.promql.answer(request, facts(viewer), no_figures))
+            .unwrap()
+    }
+
+    /// Evaluates a query from the first to the last of some seconds after `T0`.
+    fn range(&self, query: &str, [first, last]: [i64; 2], step: i64) -> PromqlAnswer {
+        let times_ms = (*T0 + first) * 1000..=(*T0 + last) * 1000;
+        self.ask(
+            None,
+            PromqlQuestion::Range { query: query.into(), times_ms, step_ms: step * 1000 },
+        )
+    }
+
+    /// The values of a query's only series, with their seconds after `T0`.
+    fn points(&self, query: &str, ends: [i64; 2], step: i64) -> Vec<(i64, f64)> {
+        let all = series(self.range(query, ends, step));
+        assert!(all.len() <= 1, "{all:?}");
+        let points = all.into_iter().flat_map(|one| one.points);
+        points.map(|(time_ms, value)| (time_ms / 1000 - *T0, (value * 1e3).round() / 1e3)).collect()
+    }
+}
+
+fn series(answer: PromqlAnswer) -> Vec<PromqlSeries> {
+    match answer.data {
+        PromqlData::Matrix(all) | PromqlData::Vector(all) => all,
+        other => panic!("{other:?}"),
+    }
+}
+
+/// Two busy cores, and a load that is the number of the second.
+fn counting(n: i64) -> Vec<(SeriesKey, i64)> {
+    [two_busy_cores(n), vec![(metric::LOAD_1.of_node(), 100 * n)]].concat()
+}
+
+fn with_three_hours() -> LoneCollector {
+    let lone = LoneCollector::new();
+    lone.store(&frames(0..3 * 3600, counting));
+    lone.seal(Duration::ZERO);
+    lone
+}
+
+#[test]
+fn a_series_ends_with_its_job_or_a_minute_after_its_node_falls_silent() {
+    let lone = LoneCollector::new();
+    let with_job = |n| {
+        let of_job = (metric::THREADS.of_job(JobId::new(1)), 3);
+        counting(n).into_iter().chain((2..5).contains(&n).then_some(of_job)).collect()
+    };
+    lone.store(&frames(0..10, with_job));
+    lone.store(&frames(200..210, counting));
+    lone.record(vec![job(1, JobState::Completed)]);
+    assert_eq!(lone.points("anthill_job_threads", [0, 9], 1), [(2, 3.0), (3, 3.0), (4, 3.0)]);
+    let joined = "anthill_job_threads * on (job_id) group_left (user) anthill_job_info{user='u1'}";
+    assert_eq!(lone.points(joined, [0, 9], 1), [(2, 3.0), (3, 3.0), (4, 3.0)]);
+    assert_eq!(lone.points(LOAD, [68, 70], 1), [(68, 9.0), (69, 9.0)]);
+    assert_eq!(lone.points("up", [69, 70], 1), [(69, 1.0), (70, 0.0)]);
+    assert_eq!(lone.points("up", [199, 200], 1), [(199, 0.0), (200, 1.0)]);
+    assert_eq!(
+        lone.points("anthill_node_cpus_allocated", [1, 5], 2),
+        [(1, 0.0), (3, 1.0), (5, 0.0)]
+    );
+    assert_eq!(lone.points("anthill_jobs{state='pending'}", [1, 3], 2), [(1, 1.0), (3, 0.0)]);
+    assert_eq!(
+        lone.points("count({__name__=~'anthill_.*(load1|threads)'})", [3, 3], 1),
+        [(3, 2.0)]
+    );
+
+    let seen_by = |user| {
+        let query = "{job_id='1'} or anthill_jobs > 0".into();
+        let time_ms = Some((*T0 + 3) * 1000);
+        let found = series(lone.ask(Some(user), PromqlQuestion::Instant { query, time_ms })).len();
+        let question = PromqlQuestion::LabelValues("job_id".into(), SeriesSearch::default());
+        let PromqlData::Names(ids) = lone.ask(Some(user), question).data else { panic!() };
+        (found, ids.len())
+    };
+    assert_eq!(["u1", "u2"].map(seen_by), [(3, 1), (0, 0)]);
+}
+
+#[test]
+fn overviews_give_the_same_answers_as_samples_and_take_in_a_late_backlog() {
+    let lone = LoneCollector::new();
+    lone.store(&frames(0..3600, counting));
+    lone.store(&frames(7200..10_800, counting));
+    lone.seal(Duration::ZERO);
+    let ends = [HOUR_START + 600, HOUR_START + 10_200];
+    let rate = format!("rate({CPU}[10m])");
+    let answers = || [LOAD, CPU].map(|query| lone.points(query, ends, 600));
+    let from_samples = answers();
+    lone.history.store.update_overviews().unwrap();
+    assert!(lone.files("overviews") > 1);
+    assert_eq!(answers(), from_samples);
+
+    lone.store(&frames(3600..7200, counting));
+    let whole = Vec::from_iter((ends[0]..=ends[1]).step_by(600).map(|n| (n, n as f64)));
+    assert_eq!(answers()[0], whole, "from memory");
+    lone.seal(Duration::ZERO);
+    assert_eq!(answers()[0], whole, "from a segment");
+    let last = *lone.history.store.samples.segments(Raw).all_numbers().unwrap().last().unwrap();
+    lone.history.store.update_overviews_through(last).unwrap();
+    let only_overviews = lone.copy(&["segments", "overviews"]);
+    for file in fs::read_dir(only_overviews.dir.path().join("segments")).unwrap() {
+        fs::remove_file(file.unwrap().path()).unwrap();
+    }
+    assert_eq!(only_overviews.points(LOAD, ends, 600), whole);
+    assert!(only_overviews.points(&rate, ends, 600).iter().all(|&(_, cores)| cores == 2.0));
+}
+
+#[test]
+fn a_damaged_overview_is_rebuilt_and_changes_no_answer() {
+    let lone = with_three_hours();
+    let ends = [HOUR_START, HOUR_START + 9000];
+    lone.history.store.update_overviews().unwrap();
+    let files = lone.files("overviews");
+    for file in fs::read_dir(lone.dir.path().join("overviews")).unwrap() {
+        fs::write(file.unwrap().path(), "not a segment at all").unwrap();
+    }
+    assert_eq!(lone.points(LOAD, ends, 900).len(), 11);
+    lone.history.store.update_overviews().unwrap();
+    assert_eq!((lone.points(LOAD, ends, 900).len(), lone.files("overviews")), (11, files));
+}
+
+#[test]
+fn a_selector_is_thinned_with_a_warning_only_past_the_most_chunks() {
+    let lone = with_three_hours();
+    lone.history.store.update_overviews().unwrap();
+    let highest = |chunks: i64| {
+        let query = format!("max_over_time({LOAD}[{}s])", chunks * 300);
+        let answer = lone.range(&query, [500, 500], 1);
+        (answer.warnings.len(), series(answer)[0].points[0].1)
+    };
+    assert_eq!([MAX_CHUNKS, MAX_CHUNKS + 1].map(highest), [(0, 500.0), (1, 310.0)]);
+}
+
+#[test]
+fn expired_samples_answer_from_overviews_or_else_from_rollups() {
+    let lone = with_three_hours();
+    lone.history.store.expire([*T0 + HOUR_START + 7200, 0], u64::MAX).unwrap();
+    let ends = [HOUR_START + 900, HOUR_START + 9900];
+    let exact = Vec::from_iter((ends[0]..=ends[1]).step_by(900).map(|n| (n, 2.0 * n as f64)));
+    assert_eq!(lone.points(CPU, ends, 900), exact);
+    let peak = format!("max_over_time({LOAD}[10m])");
+    assert_eq!(lone.points(&peak, [ends[0], ends[0]], 900), [(ends[0], ends[0] as f64 - 1.0)]);
+
+    // This is what the first release leaves, and what repair gives a new collector.
+    let rolled_up = lone.copy(&["segments", "rollups"]);
+    rolled_up.history.store.watermarks.raise(Raw, *T0 + HOUR_START + 7200).unwrap();
+    for window in ["1m", "15m"] {
+        let rates = rolled_up.points(&format!("rate({CPU}[{window}])"), ends, 900);
+        assert_eq!(rates.len(), exact.len());
+        assert!(rates.iter().all(|(_, cores)| (cores - 2.0).abs() < 0.02), "{window}: {rates:?}");
+    }
+    let totals = rolled_up.points(CPU, ends, 900);
+    assert!(totals.iter().zip(&exact).all(|(a, b)| (a.1 - b.1).abs() < 5.0), "{totals:?}");
+    assert!(rolled_up.range(CPU, ends, 900).warnings.is_empty());
+    assert_eq!(rolled_up.range(CPU, [ends[0], ends[0] + 900], 900).warnings.len(), 1);
+}
+
+#[test]
+fn the_timeline_has_what_jobs_held_and_waited_and_what_nodes_used() {
+    let lone = with_three_hours();
+    let start = HOUR_START as f64;
+    lone.record(vec![JobRecord {
+        submitted_at: at(start + 300.0).unwrap(),
+        started_at: at(start + 450.0),
+        ended_at: at(start + 900.0),
+        ..job(1, JobState::Completed)
+    }]);
+    let timeline = |seconds: f64, viewer| {
+        let period = at(start).unwrap()..at(start + seconds).unwrap();
+        lone.runtime.block_on(lone.history.promql.timeline(period, facts(viewer))).unwrap()
+    };
+    let fine = timeline(1200.0, None);
+    assert_eq!((fine.interval_seconds, fine.cpus.used[100]), (5, Some(2.0)));
+    assert_eq!(
+        [89, 90, 179, 180].map(|at| fine.cpus.allocated[at]),
+        [0.0, 1.0, 1.0, 0.0].map(Some)
+    );
+    assert_eq!((fine.pending_jobs[60], fine.max_wait_seconds[90]), (Some(1.0), Some(150.0)));
+    assert_eq!((fine.cpus.offered[0], fine.cpu_power_watts[0]), (Some(4.0), None));
+    let hidden = timeline(1200.0, Some("u2"));
+    assert_eq!((hidden.pending_jobs[60], hidden.cpus.allocated[90]), (Some(0.0), Some(1.0)));
+
+    // An old job makes the period long enough to be read from the saved sums.
+    let submitted_at = at(-2.0 * DAY as f64).unwrap();
+    let old = JobRecord { id: JobId::new(2), submitted_at, ..job(1, JobState::Completed) };
+    lone.record(vec![old]);
+    lone.history.store.update_overviews().unwrap();
+    lone.runtime.block_on(lone.history.promql.update_totals()).unwrap();
+    let period = at(start - DAY as f64).unwrap()..at(start + 7200.0).unwrap();
+    let long = lone.runtime.block_on(lone.history.promql.timeline(period, facts(None))).unwrap();
+    assert_eq!((long.interval_seconds, &long.warnings[..]), (300, &[][..]));
+    assert_eq!(long.cpus.allocated[288..292], [0.0, 0.5, 1.0, 0.0].map(Some));
+    assert_eq!((long.cpus.used[200], long.cpus.used[300]), (None, Some(2.0)));
+}
