@@ -37,7 +37,7 @@ fn each_session_and_token_is_listed_and_can_be_revoked_through_any_collector() {
     let named = format!("Authorization: Bearer {}", c1.run("token --name <nightly>"));
     let (cookie, key) = sign_in(&c1, &c1.run("open --print"));
     let with_key = format!("{cookie}\r\n{key}");
-    let token_id = listed_id(&c2, &[], |one| one["description"] == "<nightly>, made on c1");
+    let token_id = listed_id(&c3, &[], |one| one["description"] == "<nightly>, made on c1");
     let session_id = listed_id(&c2, &[], |one| one["kind"] == "session");
     let (_, page) = c2.http("GET /sessions", &cookie);
     assert!(page.contains(&token_id) && page.contains("This session"), "{page}");

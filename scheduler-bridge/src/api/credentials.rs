@@ -106,7 +106,9 @@ impl Api {
         let now = Timestamp::now();
         let token = holder.new_token(&settings, now.as_second().saturating_add_unsigned(seconds));
         let secret = self.auth.tokens.sign(purpose, holder, &settings, &token);
-        if let Some(kind) = purpose.listed_as() {
+        if let Some(kind) = purpose.listed_as()
+            && self.can_keep_list()
+        {
             let credential = holder.credential(kind, token.clone());
             self.add_to_list(Credential { description, created_at: Some(now), ..credential }).await;
         }
@@ -116,28 +118,29 @@ impl Api {
     /// Lists the caller's credential, in case it could not be listed when it was issued.
     pub(crate) async fn list_credential_in_use(&self, caller: &Caller) {
         if let Some(credential) = &caller.presented
+            && self.can_keep_list()
             && self.credential_checks.is_due(credential.token.id, Instant::now())
         {
             self.add_to_list(Credential::clone(credential)).await;
         }
     }
 
+    /// Whether every collector can read the log entry that lists a credential, which the first
+    /// release cannot. Once the list has entries, the log has such an entry already, and a
+    /// collector that is down need not hold up the others.
+    fn can_keep_list(&self) -> bool {
+        let is_upgraded = |name: &Name| {
+            self.mesh.version_of(name).is_some_and(|version| !is_first_release(&version))
+        };
+        self.mesh.settings().active_collectors().all(is_upgraded)
+            || !self.consensus.state().credentials.is_empty()
+    }
+
     /// Adds a credential to the list if that is possible now. A failure must not keep the user
     /// out, since the pages matter most while the cluster has no quorum.
     async fn add_to_list(&self, credential: Credential) {
         let settings = self.mesh.settings();
-        let is_upgraded = |name: &Name| {
-            self.mesh.version_of(name).is_some_and(|version| !is_first_release(&version))
-        };
-        // The first release cannot read the log entry. Once the list has entries, the log has
-        // such an entry already, and a collector that is down need not hold up others.
-        let are_all_upgraded = settings.active_collectors().all(is_upgraded);
-        let can_add = {
-            let list = &self.consensus.state().credentials;
-            (are_all_upgraded || !list.is_empty())
-                && list.can_add(&credential, &settings, Timestamp::now())
-        };
-        if !can_add {
+        if !self.consensus.state().credentials.can_add(&credential, &settings, Timestamp::now()) {
             return;
         }
         // The proposal has a task of its own, so that it outlasts an election or a slow disk.
