@@ -79,6 +79,10 @@ export async function assertFits(page) {
   assert.ok(width <= page.viewportSize().width, `${page.url()} is ${width} pixels wide, so it scrolls sideways`);
 }
 
+export function button(within, name) {
+  return within.getByRole("button", { name, exact: true });
+}
+
 export function shoot(page, name) {
   return page.screenshot({ path: join(screenshots, `${name}.png`), fullPage: true });
 }

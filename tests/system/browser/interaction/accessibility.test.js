@@ -27,6 +27,7 @@ before(() => {
   anthill("silence", "add", "--on", "node-2");
   const jobs = [done, failed, array, running, held, reservation, `${done}/compare?with=${failed}`, `${running}/stacks`];
   paths = [...jobs.map((job) => `/jobs/${job}`), "/nodes", "/nodes/node-1", "/nodes/node-2", "/usage/hotspots", "/no-such-page"];
+  paths.push("/chart?metric=cpu_used_cores", "/signed-out");
 });
 after(() => anthill("down"));
 

@@ -5,13 +5,12 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, before, test } from "node:test";
 
-import { assertAccessible, assertFits, browse, INPUTS, shoot } from "../browsing.js";
+import { assertAccessible, assertFits, browse, button, INPUTS, shoot } from "../browsing.js";
 import { scratchCluster } from "../cluster.js";
 
 const HOSTILE = '"><img src=x onerror=alert(1)>';
 const { folder, anthill, json, submit } = scratchCluster();
 const visit = browse();
-const button = (within, name) => within.getByRole("button", { name, exact: true });
 const outcome = (page, text) => page.locator("#outcome", { hasText: text }).waitFor();
 const state = (page, text) => page.locator("h1 .state", { hasText: text }).waitFor();
 

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { after, afterEach, before, test } from "node:test";
 
-import { assertAccessible, assertFits, browse, DEVICES, INPUTS, shoot } from "../browsing.js";
+import { assertAccessible, assertFits, browse, button, DEVICES, INPUTS, shoot } from "../browsing.js";
 import { eventually, scratchCluster } from "../cluster.js";
 
 // Berlin is an hour ahead of UTC in February.
@@ -12,7 +12,6 @@ const YEAR = new Date().getFullYear() + 1;
 const { anthill, json, submit } = scratchCluster();
 const visit = browse();
 
-const button = (within, name) => within.getByRole("button", { name, exact: true });
 const field = (page, label) => page.locator("#booking").getByLabel(label, { exact: true });
 const inBerlin = (time) => new Date(time).toLocaleString("sv", { timeZone: "Europe/Berlin" }).slice(5, 16);
 const booked = () => json("reservations").map((one) => `${one.allocation.map(({ node }) => node)} ${inBerlin(one.from)} to ${inBerlin(one.until).slice(6)}`);

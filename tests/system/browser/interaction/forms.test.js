@@ -7,7 +7,7 @@ import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, before, test } from "node:test";
 
-import { assertAccessible, assertFits, browse, DEVICES, INPUTS, shoot } from "../browsing.js";
+import { assertAccessible, assertFits, browse, button, DEVICES, INPUTS, shoot } from "../browsing.js";
 import { binary, eventually, scratchCluster } from "../cluster.js";
 
 // Whatever the collector's zone, today is another date there than in one of these two.
@@ -17,7 +17,6 @@ const { folder, anthill, json, submit } = scratchCluster();
 const visit = browse();
 let finished;
 
-const button = (page, name) => page.getByRole("button", { name, exact: true });
 const field = (page, label) => page.getByLabel(label, { exact: true });
 const at = (page, path) => page.goto(new URL(path, page.url()).href);
 

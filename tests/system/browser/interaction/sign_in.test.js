@@ -6,7 +6,7 @@ import { once } from "node:events";
 import http from "node:http";
 import { after, before, test } from "node:test";
 
-import { assertAccessible, assertFits, browse, DEVICES, shoot } from "../browsing.js";
+import { assertAccessible, assertFits, browse, button, DEVICES, shoot } from "../browsing.js";
 import { eventually } from "../cluster.js";
 import { COLLECTORS, ISSUER, Site, URL_PREFIX } from "./single_sign_on.js";
 
@@ -21,7 +21,6 @@ function visit(path, check, options = {}) {
 }
 
 const link = (page, name) => page.getByRole("link", { name, exact: true });
-const button = (page, name) => page.getByRole("button", { name, exact: true });
 const shows = (page, text) => page.getByText(text).first().waitFor();
 
 async function logIn(page, login) {
