@@ -9,7 +9,9 @@ from urllib.parse import urlencode
 from urllib.request import ProxyHandler, Request, build_opener
 
 STEP_SECONDS = 1
-RATE_SECONDS = 30
+# A rate extrapolates over the gaps at its window's ends. With samples 5 s apart, the window must be
+# this long for that to change a burst's rate by less than the replay's tolerance.
+RATE_SECONDS = 120
 
 
 @dataclass

@@ -83,7 +83,9 @@ class Site:
         return address
 
     def start_node_exporter(self):
-        address = self.start_server("prometheus-node-exporter")
+        # These are the mounts that Anthill leaves out. Debian's build would also leave out /mnt, /media and all of /run.
+        excluded = "^/(dev|proc|sys|run/(containerd|credentials|docker|k3s|user)/.+|var/lib/(containerd|containers/storage|docker|kubelet)/.+)($|/)"
+        address = self.start_server("prometheus-node-exporter", f"--collector.filesystem.mount-points-exclude={excluded}")
         return {"job_name": "node", "static_configs": [{"targets": [address], "labels": {"instance": NODE, "node": NODE}}]}
 
     def anthill_target(self, address):
