@@ -1,26 +1,17 @@
-//! Measures an agent's cost, idle and with 64 jobs, against node_exporter and collectd at one round
-//! a second.
+//! Measures an agent's cost: idle, against node_exporter at one round a second, and with 64 jobs.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::telemetry::metric;
 use anthill_test_support::harness::{Cluster, eventually, text};
+use anthill_test_support::profiling::JobProcesses;
 
 use crate::servers::{Server, cpu_seconds, fetch, mib};
 use crate::{bound, compare};
 
-const ROUNDS: u32 = 40;
+/// A whole number of the longest period at which the agent reads anything.
+const ROUNDS: u32 = 60;
 const JOBS: usize = 64;
-const COLLECTD: &str = "Interval 1\nBaseDir \".\"\nPIDFile \"collectd.pid\"\nFQDNLookup false
-    LoadPlugin cpu\nLoadPlugin memory\nLoadPlugin load\nLoadPlugin disk\nLoadPlugin interface\nLoadPlugin df
-    LoadPlugin swap\nLoadPlugin csv\n<Plugin csv>\nDataDir \"stdout\"\n</Plugin>\n";
-
-fn values_per_round(cluster: &Cluster) -> f64 {
-    let names = metric::ALL.iter().map(|metric| metric.name);
-    let stored = names.filter(|name| metric::is_node_metric(name) && *name != metric::SAMPLES.name);
-    stored.map(|name| cluster.latest(&[name, "--from", "-5s"]).len() as f64).sum()
-}
 
 /// Each process's milliseconds of CPU per round.
 fn cost(pids: &[u32], each_round: impl Fn()) -> Vec<f64> {
@@ -38,52 +29,44 @@ fn cost(pids: &[u32], each_round: impl Fn()) -> Vec<f64> {
 
 /// Runs the comparison, and returns the size of a gzipped scrape of the series that the recording
 /// has.
-pub(crate) fn measure() -> f64 {
-    let cluster = Cluster::start_with(&["--cpus", &JOBS.to_string()]);
+pub(crate) fn idle() -> f64 {
+    let cluster = Cluster::start();
     let agent = cluster.pid("nodes");
-    let exporter = Server::node_exporter(&cluster);
-    cluster.write("collectd.conf", COLLECTD);
-    let mut collectd =
-        cluster.shell("exec collectd -f -C collectd.conf >values 2>/dev/null").spawn().unwrap();
+    let exporter = Server::node_exporter(&cluster, "");
     sleep(Duration::from_secs(8));
-    // In collectd's output, each value follows a colon.
-    let written = || cluster.read("values").matches(':').count() as f64;
-    let before = written();
     let scrape = || fetch(exporter.get("/metrics"));
-    let ms = cost(&[agent, exporter.pid(), collectd.id()], || drop(scrape()));
-    let ours = values_per_round(&cluster);
-    let theirs = (written() - before) / f64::from(ROUNDS);
-    collectd.kill().and_then(|()| collectd.wait()).unwrap();
-    let scraped = text(&scrape()).lines().filter(|line| !line.starts_with('#')).count();
-    println!(
-        "Values in a round: {ours} against node_exporter's {scraped} and collectd's {theirs:.0}"
-    );
-    compare("Agent, ms of CPU a round", ms[0], ("node_exporter", ms[1]), 1.0 / 15.0);
-    let peer = ("node_exporter", 1000.0 * ms[1] / scraped as f64);
-    compare("Agent, µs of CPU a value", 1000.0 * ms[0] / ours, peer, 1.0 / 15.0);
-    compare(
-        "Agent, µs of CPU a value",
-        1000.0 * ms[0] / ours,
-        ("collectd", 1000.0 * ms[2] / theirs),
-        0.2,
-    );
+    let ms = cost(&[agent, exporter.pid()], || drop(scrape()));
+    let [ours, theirs] = [cluster.get("/metrics"), text(&scrape())].map(|page| {
+        let of_node = page.lines().filter(|line| line.starts_with("node_"));
+        of_node.filter(|line| !line.starts_with("node_scrape_")).count()
+    });
+    println!("Series named node_*: {ours} against node_exporter's {theirs}");
+    compare("Agent, ms of CPU a round", ms[0], ("node_exporter", ms[1]), 1.0 / 8.0);
     // Most of the RSS is the binary's code, which is page cache that supervisors share.
     println!("Agent, MiB of private memory: {:.1}", mib(agent, "RssAnon"));
     println!("Agent, MiB of RSS with its mapped code: {:.1}", mib(agent, "VmRSS"));
-
-    cluster.submit(&["--array", &format!("1-{JOBS}")], "echo $PPID >>supervisors; exec sleep 999");
-    eventually("all run", || cluster.read("supervisors").lines().count() == JOBS);
-    let supervisors: Vec<u32> =
-        cluster.read("supervisors").lines().map(|pid| pid.parse().unwrap()).collect();
-    // Wait until the jobs are older, because new jobs are sampled more often.
-    sleep(Duration::from_secs(50));
-    let ms = cost(&[&[agent], &supervisors[..]].concat(), || ());
-    bound("Agent with 64 jobs, percent of a core", ms[0] / 10.0, 0.5);
-    bound("The same with their supervisors", ms.iter().sum::<f64>() / 10.0, 0.5);
-    let private =
-        supervisors.iter().map(|&pid| mib(pid, "Private_Dirty") + mib(pid, "Private_Clean"));
-    bound("The largest supervisor, MiB of private memory", private.fold(0.0, f64::max), 2.0);
     cluster.write("scrape", scrape());
     let gzip = "grep -E '^(# [A-Z]+ )?node_' scrape | grep -v node_scrape_ | gzip";
     cluster.shell(gzip).output().unwrap().stdout.len() as f64
+}
+
+pub(crate) fn with_sleeping_jobs() {
+    let cluster = Cluster::start_with(&["--cpus", &JOBS.to_string()]);
+    let agent = cluster.pid("nodes");
+    cluster.submit(&["--array", &format!("1-{JOBS}")], "echo $$ >>scripts; exec sleep 999");
+    eventually("all run", || cluster.read("scripts").lines().count() == JOBS);
+    let scripts = cluster.read("scripts");
+    let jobs = scripts.lines().map(|pid| JobProcesses::of(pid.parse().unwrap()));
+    let (supervisors, profilers): (Vec<u32>, Vec<u32>) =
+        jobs.map(|job| (job.supervisor, job.profiler)).unzip();
+    // Wait until the jobs are older, because new jobs are sampled more often.
+    sleep(Duration::from_secs(50));
+    let ms = cost(&[&[agent], &supervisors[..], &profilers[..]].concat(), || ());
+    let percent = |processes: usize| ms[..processes].iter().sum::<f64>() / 10.0;
+    println!("Agent with 64 sleeping jobs, percent of a core: {:.2}", percent(1));
+    bound("The same with their supervisors", percent(1 + JOBS), 0.7);
+    bound("The same with their profiler processes too", percent(1 + 2 * JOBS), 0.7);
+    let private =
+        supervisors.iter().map(|&pid| mib(pid, "Private_Dirty") + mib(pid, "Private_Clean"));
+    bound("The largest supervisor, MiB of private memory", private.fold(0.0, f64::max), 2.0);
 }

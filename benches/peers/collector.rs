@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use anthill_protocol::api::profile::Series;
 use anthill_protocol::telemetry::metric::MetricKind;
 use anthill_test_support::harness::{Cluster, eventually, now, succeeded};
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::Signal;
+use nix::sys::time::TimeValLike;
 use serde_json::Value;
 
 use crate::recording::{HOUR, Recording};
@@ -67,17 +69,24 @@ fn assert_lossless(swarm: &Swarm, recording: &Recording, seconds: &std::ops::Ran
     println!("{} series read back as they were sent", sent.values().map(Vec::len).sum::<usize>());
 }
 
-/// The bytes that the hour takes on disk.
-fn stored(recording: &Recording, seconds: &std::ops::Range<i64>) -> f64 {
+/// The CPU time of the child processes that have been waited for.
+fn reaped_cpu_seconds() -> f64 {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
+    (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6
+}
+
+/// The bytes that the hour takes on disk, and the collector's CPU seconds to receive and seal it.
+fn stored(recording: &Recording, seconds: &std::ops::Range<i64>) -> (f64, f64) {
     let mut swarm = filled(recording, DISK_NODES, seconds.clone());
+    let before = reaped_cpu_seconds();
     swarm.stop(Signal::SIGTERM);
-    let bytes = bytes_in(
-        &swarm.cluster,
-        "cluster/collector-1/data/segments cluster/collector-1/data/log cluster/collector-1/data/sled",
-    );
+    let took = reaped_cpu_seconds() - before;
+    let dirs = ["segments", "log", "sled", "overviews"];
+    let dirs = dirs.map(|dir| format!("cluster/collector-1/data/{dir}"));
+    let bytes = bytes_in(&swarm.cluster, &dirs.join(" "));
     swarm.start();
     assert_lossless(&swarm, recording, seconds);
-    bytes
+    (bytes, took)
 }
 
 /// Compares disk use, and returns VictoriaMetrics' CPU time per sample in nanoseconds.
@@ -85,7 +94,8 @@ pub(crate) fn disk(recording: &Recording) -> f64 {
     let seconds = latest(HOUR);
     let samples = (DISK_NODES * HOUR * recording.keys.len()) as f64;
     println!("{} series on each of {DISK_NODES} nodes, for an hour", recording.keys.len());
-    let [ours, floats] = [recording, &recording.in_floats()].map(|it| stored(it, &seconds));
+    let [(ours, our_seconds), (floats, _)] =
+        [recording, &recording.in_floats()].map(|it| stored(it, &seconds));
 
     let scratch = Cluster::stopped();
     let store = Server::start(
@@ -102,8 +112,10 @@ pub(crate) fn disk(recording: &Recording) -> f64 {
     sleep(Duration::from_secs(10));
     drop(store);
     let theirs = bytes_in(&scratch, "store/data store/indexdb");
-    compare("Disk, bytes a sample", ours / samples, ("VictoriaMetrics", theirs / samples), 0.6);
-    compare("The same as floats", floats / samples, ("VictoriaMetrics", theirs / samples), 0.6);
+    compare("Disk, bytes a sample", ours / samples, ("VictoriaMetrics", theirs / samples), 0.5);
+    compare("The same as floats", floats / samples, ("VictoriaMetrics", theirs / samples), 0.5);
+    let peer = ("VictoriaMetrics", 1e9 * took / samples);
+    compare("Ingest of a backlog, ns of CPU a sample", 1e9 * our_seconds / samples, peer, 0.2);
     1e9 * took / samples
 }
 

@@ -1,6 +1,6 @@
-//! Compares Anthill with node_exporter, collectd, VictoriaMetrics and Prometheus on the same work.
+//! Compares Anthill with node_exporter, VictoriaMetrics and Prometheus on the same work.
 //!
-//! `cargo bench --bench peers [-- agent|disk|query|dashboards|scale|nodes|growth]`
+//! `cargo bench --bench peers [-- series|agent|jobs|disk|query|dashboards|scale|nodes|growth]`
 
 #![allow(clippy::unwrap_used)]
 
@@ -9,6 +9,7 @@ mod collector;
 mod dashboards;
 mod growth;
 mod recording;
+mod series;
 mod servers;
 mod swarm;
 
@@ -37,7 +38,13 @@ fn main() {
     let words: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     let wants = |part: &str| words.is_empty() || words.iter().any(|word| word == part);
     let recording = LazyCell::new(Recording::load);
-    let scrape_bytes = wants("agent").then(agent::measure);
+    if wants("series") {
+        series::measure();
+    }
+    let scrape_bytes = wants("agent").then(agent::idle);
+    if wants("jobs") {
+        agent::with_sleeping_jobs();
+    }
     let their_ingest_ns = wants("disk").then(|| collector::disk(&recording));
     if wants("query") {
         collector::query(&recording);
@@ -49,7 +56,7 @@ fn main() {
     let large = wants("scale").then(|| collector::scale(&recording, 5000));
     if let Some(large) = &large {
         their_ingest_ns.inspect(|&ns| {
-            compare("Ingest, ns of CPU a sample", large.sample_ns, ("VictoriaMetrics", ns), 0.25)
+            compare("Ingest, ns of CPU a sample", large.sample_ns, ("VictoriaMetrics", ns), 0.2)
         });
         scrape_bytes.inspect(|&bytes| {
             compare("Bytes a round", large.round_bytes, ("node_exporter", bytes), 1.0 / 15.0)

@@ -30,7 +30,7 @@ fn record(path: &Path) {
     let scratch = Cluster::stopped();
     let since = Instant::now();
     let mut all = String::new();
-    let exporter = Server::node_exporter(&scratch);
+    let exporter = Server::node_exporter(&scratch, "");
     for round in 0..HOUR as u64 {
         thread::sleep(Duration::from_secs(round).saturating_sub(since.elapsed()));
         let page = text(&fetch(exporter.get("/metrics")));

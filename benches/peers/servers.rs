@@ -74,8 +74,10 @@ impl Server {
         server
     }
 
-    pub(crate) fn node_exporter(scratch: &Cluster) -> Self {
-        Self::start(scratch, "prometheus-node-exporter --web.listen-address=@", "/")
+    pub(crate) fn node_exporter(scratch: &Cluster, options: &str) -> Self {
+        // Debian's build adds the systemd collector to the defaults.
+        let command = "prometheus-node-exporter --no-collector.systemd --web.listen-address=@";
+        Self::start(scratch, &format!("{command} {options}"), "/")
     }
 
     pub(crate) fn pid(&self) -> u32 {

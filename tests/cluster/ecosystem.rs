@@ -127,7 +127,9 @@ fn prometheus_scrapes_the_whole_cluster_from_one_collector_and_promtool_finds_no
             && text.contains("anthill_alerts_firing{")
     );
     cluster.write("metrics", text);
-    succeeded(cluster.shell("promtool check metrics <metrics").output().unwrap());
+    // node_exporter's own names, such as `node_memory_MemFree_bytes`, break promtool's rules of style.
+    let check = "grep -Ev '^(# [A-Z]+ )?node_' metrics | promtool check metrics";
+    succeeded(cluster.shell(check).output().unwrap());
     assert_eq!(cluster.http("GET /metrics", "").0, 401);
 }
 
@@ -279,6 +281,26 @@ fn check_disk_and_check_load_work_unmodified() {
     );
 }
 
+/// Checks that the series which `anthill sensors` read under node_exporter's names have its values.
+fn assert_exported_series_agree(read: &Value, theirs: &[(&str, f64)]) {
+    let theirs = BTreeMap::from_iter(theirs.iter().copied());
+    let mut compared = 0;
+    for one in read.as_array().unwrap() {
+        let labels = one["labels"].as_object().unwrap().iter();
+        let labels =
+            Vec::from_iter(labels.map(|(name, value)| format!("{name}={value}"))).join(",");
+        let key = format!("{}{{{labels}}}", one["metric"].as_str().unwrap());
+        // The output is from a release that swaps these two. The kernel and release 1.9 do not.
+        let is_swapped = key.contains("LayoutGet") || key.contains("GetDeviceInfo");
+        if let Some(wanted) = theirs.get(key.trim_end_matches("{}")).filter(|_| !is_swapped) {
+            let ours = number(&one["value"]);
+            assert!((ours - wanted).abs() <= 1e-12 * wanted.abs(), "{key}: {ours} and {wanted}");
+            compared += 1;
+        }
+    }
+    assert!(compared > 1500, "only {compared} series have node_exporter's names and labels");
+}
+
 #[test]
 #[ignore = "needs the test data"]
 fn values_from_node_exporters_tree_agree_with_its_output_which_is_accepted_as_a_sensors() {
@@ -346,6 +368,8 @@ fn values_from_node_exporters_tree_agree_with_its_output_which_is_accepted_as_a_
         );
     }
 
+    assert_exported_series_agree(&read, &theirs);
+
     cluster.write("node.prom", &output);
     cluster.add_gauge("cluster", "node");
     cluster.ok(&["up", "--detach", "--port", "0"]);
@@ -363,7 +387,11 @@ fn values_from_node_exporters_tree_agree_with_its_output_which_is_accepted_as_a_
     let mut served = served
         .map(|line| line.rsplit_once(' ').unwrap())
         .map(|(key, value)| (key, value.parse().unwrap()));
-    assert_eq!(values_by_name(&mut served), values_by_name(&mut theirs.iter().copied()));
+    let mut served = values_by_name(&mut served);
+    let theirs = values_by_name(&mut theirs.iter().copied());
+    // The agent adds the metrics that the sensor lacks.
+    served.retain(|(name, _)| theirs.iter().any(|(given, _)| given == name));
+    assert_eq!(served, theirs);
     assert_eq!(
         cluster.latest(&["node_rapl_core_joules_total"]).into_values().collect::<Vec<_>>(),
         [118821.284256]

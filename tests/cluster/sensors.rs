@@ -39,7 +39,7 @@ fn each_kind_of_sensor_is_in_queries_charts_and_reactions_with_no_restart() {
     let user = current_user_name();
     exporter
         .respond_with(200, "# TYPE requests_total counter\nrequests_total{code=\"200\"} 1.5e15\n");
-    cluster.replace("texts/backup.prom", "\u{feff}backup_ok 1\r\n");
+    cluster.replace("texts/backup.prom", "\u{feff}backup_ok 1\r\nnode_load1 -7\n");
     let check = "['/bin/sh', '-c', 'echo \"CRITICAL | lag=250ms;1;2\"; exit 2']";
     let config = [
         shell_sensor("own", "echo 'drift{clock=\"a\"} -3e-9'", ""),
@@ -49,12 +49,25 @@ fn each_kind_of_sensor_is_in_queries_charts_and_reactions_with_no_restart() {
     ];
     cluster.replace("cluster/plugins/all.toml", config.concat());
     cluster.add_reaction("check", r#"fn fires(node) { node.value("check_status{check=ntp}") == 2 } fn on_fire(node) { log() }"#);
+    cluster.add_reaction("exported", r#"const ON_AGENT = true; fn fires(node) { node.value("node_cpu_seconds_total{mode=idle}") > 0 } fn on_fire(node) { log() }"#);
 
     await_values(&cluster, &["drift"], [("a", -3e-9)]);
     await_values(&cluster, &["check_seconds"], [("ntp lag", 0.25)]);
     await_values(&cluster, &["backup_ok"], [("", 1.0)]);
     await_values(&cluster, &["requests_total"], [("200", 1.5e15)]);
     cluster.await_actions("check/node-1", "log done");
+    cluster.await_actions("exported/node-1", "log done");
+    await_values(
+        &cluster,
+        &["node_memory_MemTotal_bytes"],
+        [("", cluster.latest(&["memory_total_bytes"])[""])],
+    );
+    // An added sensor's metric replaces the agent's own of the same name.
+    eventually("there is one node_load1", || {
+        let page = cluster.get("/metrics");
+        let loads = Vec::from_iter(page.lines().filter(|line| line.starts_with("node_load1{")));
+        matches!(loads[..], [only] if only.ends_with(" -7.0"))
+    });
     let page = cluster.get("/nodes/node-1");
     assert!(
         ["drift", "check_status", "backup_ok", "requests_total"]

@@ -14,8 +14,10 @@ use anthill_protocol::rpc::message::ClientRequest;
 use anthill_protocol::rpc::request::{Answer, FromResponse, Request};
 use anthill_test_support::enrolled::{DEFAULT_AGENT_CONFIG, EnrolledCluster, LONG_JOB};
 use anthill_test_support::harness::{
-    Cluster, current_user_name, eventually, kill_and_wait, refused, signal, succeeded, text,
+    Cluster, WORKLOAD, current_user_name, eventually, kill_and_wait, refused, signal, succeeded,
+    text,
 };
+use anthill_test_support::profiling::{JobProcesses, status_field};
 use anthill_transport::link::{self, JoinToken};
 use jiff::Timestamp;
 use nix::sys::signal::Signal;
@@ -389,4 +391,33 @@ fn down_waits_20_s_for_a_job_to_stop() {
     });
     succeeded(in_time);
     assert!(refused(late, 1).contains("have not stopped yet"));
+}
+
+#[test]
+#[ignore = "takes 50 s, and needs cgroups"]
+fn a_sleeping_jobs_profiler_dozes_and_the_job_is_measured_as_soon_as_it_wakes() {
+    let cluster = Cluster::start();
+    let script =
+        format!("mkfifo wake; echo $$ >pid; read _ <wake; '{}' spin 2; sleep 600", *WORKLOAD);
+    let id = cluster.submit(&[], &script);
+    let profiler = JobProcesses::of(cluster.pid_in("pid")).profiler;
+    let wakeups_in_5_s = || {
+        let count = || status_field(profiler, "voluntary_ctxt_switches").unwrap();
+        let before = count();
+        sleep(5);
+        count() - before
+    };
+    assert!(wakeups_in_5_s() >= 4);
+    sleep(15);
+    // A doze lasts 15 s. Wake the job just after one has begun, so that only the agent can end it.
+    eventually("the profiler dozes", || wakeups_in_5_s() == 0);
+    eventually("another doze begins", || wakeups_in_5_s() > 0);
+    cluster.write("wake", "\n");
+    assert!(wakeups_in_5_s() >= 4);
+    eventually("the work is measured", || {
+        cluster.job(&id)["usage"]["cpu_seconds"].as_f64().is_some_and(|seconds| seconds >= 1.9)
+    });
+    let sampled = cluster.folded_stacks(&id).into_iter();
+    let sampled = sampled.filter(|(frames, _)| !frames.iter().any(|it| it.contains("not sampled")));
+    assert!(sampled.count() > 0);
 }
