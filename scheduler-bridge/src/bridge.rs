@@ -189,6 +189,7 @@ impl Bridge {
             mesh: mesh.clone(),
             liveness: liveness.clone(),
             agents: Default::default(),
+            recent_totals: Default::default(),
         });
         let sessions = Arc::new(AgentSessions {
             replicas: history.replicas.clone(),
@@ -406,6 +407,7 @@ impl Bridge {
         tasks.spawn(&self.settler, |it| async move { it.settle_lost_attempts().await });
         tasks.spawn(&self.summariser, |it| async move { it.prepare_profiles().await });
         tasks.spawn(&self.assessor, |it| async move { it.assess_finished_jobs().await });
+        tasks.spawn(&self.api.live_usage, |it| async move { it.renew_totals().await });
         tasks.spawn(&self.digests, |it| async move { it.send_digests().await });
         tasks.spawn(&self.reaction_runner, reactions::run_reactions);
         // Consensus stays in the caller's task, which in the daemon has a thread to itself. The

@@ -23,6 +23,7 @@ use quinn::Connection;
 use tokio::time::timeout;
 
 use crate::agents::liveness::Liveness;
+use crate::agents::recent_totals::{RecentTotals, Totals, nodes_to_remember};
 
 /// How long a query waits for a node. A slower node is left out, so that one hung node does not
 /// block a page.
@@ -30,6 +31,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a query for stacks, or an order about steps, waits for a node. The wait is longer than
 /// `QUERY_TIMEOUT`, because the agent in turn waits for the job's supervisor.
 const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(3);
+const NODES_PER_BATCH: usize = 250;
 
 fn timeout_for(query: &AgentQuery) -> Duration {
     match query {
@@ -60,6 +62,7 @@ pub(crate) struct AgentQueries {
     pub(crate) liveness: Arc<Liveness>,
     /// The agents that are connected to this collector.
     pub(crate) agents: Mutex<BTreeMap<Name, Connection>>,
+    pub(crate) recent_totals: RecentTotals,
 }
 
 impl AgentQueries {
@@ -197,13 +200,8 @@ impl AgentQueries {
         }
     }
 
-    /// Fetches the usage so far of these running jobs, from each of their nodes that answers.
-    pub(crate) async fn live_totals(
-        &self,
-        jobs: Vec<(AttemptId, Vec<Name>)>,
-    ) -> HashMap<JobId, Vec<(Name, Usage)>> {
-        let nodes: BTreeSet<Name> = jobs.iter().flat_map(|(_, nodes)| nodes).cloned().collect();
-        let mut reported = HashMap::new();
+    async fn query_totals(&self, nodes: impl IntoIterator<Item = Name>) -> Totals {
+        let mut reported = Totals::new();
         for (node, reply) in self.query_agents(nodes, AgentQuery::Totals).await {
             if let AgentReply::Totals(totals) = reply {
                 reported.extend(
@@ -211,6 +209,26 @@ impl AgentQueries {
                 );
             }
         }
+        reported
+    }
+
+    /// Renews the recent totals of all the running jobs. The nodes are asked in batches, so that
+    /// their samples are not delayed.
+    pub(crate) async fn renew_recent_totals(&self, jobs: &[(AttemptId, Vec<Name>)]) {
+        let mut reported = Totals::new();
+        for batch in nodes_to_remember(jobs).chunks(NODES_PER_BATCH) {
+            reported.extend(self.query_totals(batch.to_vec()).await);
+        }
+        self.recent_totals.replace(reported);
+    }
+
+    /// Fetches the usage so far of these running jobs, from each of their nodes that answers.
+    pub(crate) async fn live_totals(
+        &self,
+        jobs: Vec<(AttemptId, Vec<Name>)>,
+    ) -> HashMap<JobId, Vec<(Name, Usage)>> {
+        let (mut reported, unknown) = self.recent_totals.look_up(&jobs);
+        reported.extend(self.query_totals(unknown).await);
         // A node's report on an attempt counts only if the node holds that attempt.
         let jobs = jobs.into_iter().map(|(attempt, nodes)| {
             let totals =

@@ -4,3 +4,4 @@ pub(crate) mod agent_queries;
 pub(crate) mod dispatch;
 pub(crate) mod health;
 pub(crate) mod liveness;
+pub(crate) mod recent_totals;
