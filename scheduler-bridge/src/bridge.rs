@@ -249,7 +249,6 @@ impl Bridge {
             agent_queries: agent_queries.clone(),
         });
         let digests = Arc::new(WeeklyDigests {
-            cluster: endpoint.identity().cluster.clone(),
             mesh: mesh.clone(),
             consensus: consensus.clone(),
             history: history.records.clone(),

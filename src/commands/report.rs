@@ -6,7 +6,6 @@ use anthill_client::client::Client;
 use anthill_client::terminal::output;
 use anthill_protocol::JobId;
 use anthill_protocol::api::profile::Profile;
-use anthill_protocol::api::status::Status;
 use anthill_protocol::rpc::request::Request;
 use anthill_protocol::units::own_zone_name;
 use anthill_web::MonthlyReport;
@@ -30,8 +29,7 @@ pub(super) async fn report(client: &Client, options: ReportOptions) -> Result<()
     let OwnerFilter { user, account, partition } = owners;
     let asked =
         MonthlyReport { month, zone: zone.or_else(own_zone_name), user, account, partition };
-    let status: Status = client.request(Request::Status).await?;
     let usage = |query| client.request(Request::Usage(query));
-    let (file_name, page) = asked.render(status.cluster.as_str(), usage).await?;
+    let (file_name, page) = asked.render(usage).await?;
     output::save(&output.unwrap_or_else(|| file_name.into()), page.as_bytes())
 }

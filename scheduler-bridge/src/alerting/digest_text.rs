@@ -3,7 +3,6 @@
 use std::fmt;
 
 use anthill_collector::AssessedFinding;
-use anthill_protocol::Name;
 use anthill_protocol::api::usage::UsageRow;
 use anthill_protocol::units::{format_count, format_hours};
 use jiff::Timestamp;
@@ -65,7 +64,6 @@ pub(super) struct Section {
 }
 
 pub(super) struct Digest<'a> {
-    pub(super) cluster: &'a Name,
     pub(super) week: Week,
     pub(super) sections: Vec<Section>,
     pub(super) base_url: &'a str,
@@ -135,7 +133,7 @@ impl fmt::Display for Section {
 
 impl fmt::Display for Digest<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "Your week on {}, {} (UTC).\n", self.cluster, self.week)?;
+        writeln!(f, "Your week on the cluster, {} (UTC).\n", self.week)?;
         if self.sections.is_empty() {
             writeln!(f, "No job of yours, or of an account that you manage, ran in this week.\n")?;
         }

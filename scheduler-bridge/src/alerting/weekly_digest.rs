@@ -16,7 +16,7 @@ use anthill_protocol::api::search::ANY_FINDING;
 use anthill_protocol::api::usage::{Grouping, UsageOrder, UsageQuery, UsageReport};
 use anthill_protocol::config::settings::DigestAudience;
 use anthill_protocol::rpc::request::ApiError;
-use anthill_protocol::{JobId, Name, User};
+use anthill_protocol::{JobId, User};
 use anthill_transport::blocking::run_blocking;
 use anthill_transport::mesh::Mesh;
 use jiff::{SignedDuration, Timestamp};
@@ -39,7 +39,6 @@ const MAX_MEMBERS: usize = 10;
 const MAX_WASTEFUL_JOBS: usize = 3;
 
 pub(crate) struct WeeklyDigests {
-    pub(crate) cluster: Name,
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) consensus: Arc<Consensus>,
     pub(crate) history: Arc<Records>,
@@ -133,7 +132,7 @@ impl WeeklyDigests {
     fn alert(&self, week: Week, name: &str) -> Alert {
         let owner = JobOwner { user: name.into(), job_name: String::new() };
         let key = (week.end(), derived_id(&format!("{WEEKLY_DIGEST} {name}")));
-        let headline = format!("Your week on {}, {week}", self.cluster);
+        let headline = format!("Your week on the cluster, {week}");
         let mut alert =
             message_alert(WEEKLY_DIGEST, (None, owner), key, headline, [name.into()].into_iter());
         alert.subject.label = Some(("user".into(), name.into()));
@@ -236,7 +235,7 @@ impl WeeklyDigests {
             let scope = UsageQuery { account: Some(account), ..visible.clone() };
             sections.extend(self.section(week, scope).await?);
         }
-        Ok(Digest { cluster: &self.cluster, week, sections, base_url: &self.urls.base }.to_string())
+        Ok(Digest { week, sections, base_url: &self.urls.base }.to_string())
     }
 
     /// What the user's digest of the last complete week says, whether or not digests are sent.

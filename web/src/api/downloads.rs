@@ -85,7 +85,7 @@ async fn monthly_report(
 ) -> Result<Response, HttpError> {
     let asked: MonthlyReport = parameters::read(query.as_deref())?;
     let usage = |query| session.request(Request::Usage(query));
-    let (name, page) = asked.render(session.state.bridge.cluster().as_str(), usage).await?;
+    let (name, page) = asked.render(usage).await?;
     Ok(download(&name, "text/html", page))
 }
 

@@ -188,7 +188,6 @@ impl MonthlyReport {
     /// Returns a name for the file, and its text. `usage` answers a query with the caller's rights.
     pub async fn render<Answer>(
         &self,
-        cluster: &str,
         usage: impl Fn(UsageQuery) -> Answer,
     ) -> Result<(String, String), ApiError>
     where
@@ -235,7 +234,7 @@ impl MonthlyReport {
         tables.retain(is_informative);
         let is_complete = month.last_of_month() < now.date();
         let page = ReportPage {
-            title: format!("Usage of {cluster} in {}", month.strftime("%B %Y")),
+            title: format!("Cluster usage in {}", month.strftime("%B %Y")),
             scope: self.scope(&daily, &now.strftime("%F at %R").to_string(), is_complete),
             months: months.map(|first| first.strftime("%B").to_string()),
             totals,

@@ -55,7 +55,7 @@ for (const [name, device] of Object.entries(DEVICES)) {
     await page.getByRole("link", { name: "Who needs help" }).click();
     const worst = page.locator("#usage tbody tr").first();
     await worst.getByRole("link", { name: "idle CPUs" }).waitFor();
-    assert.match(await worst.innerText(), /^\s*u1\s+idle CPUs\s+2\s.*\s20%/s);
+    assert.deepEqual((await worst.locator("td").allInnerTexts()).slice(0, 7), ["u1", "idle CPUs", "2", "5280", "1056", "4224", "20%"]);
     await look(page, "who-needs-help");
     await worst.getByRole("link", { name: "idle CPUs" }).press("Enter");
     await page.waitForURL(/\/jobs\?/);
