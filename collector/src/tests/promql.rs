@@ -224,3 +224,28 @@ fn the_timeline_has_what_jobs_held_and_waited_and_what_nodes_used() {
     assert_eq!(long.cpus.allocated[288..292], [0.0, 0.5, 1.0, 0.0].map(Some));
     assert_eq!((long.cpus.used[200], long.cpus.used[300]), (None, Some(2.0)));
 }
+
+#[test]
+fn overviews_wait_for_60_segments_and_are_read_from_a_step_of_five_minutes() {
+    let lone = LoneCollector::new();
+    let store = &lone.history.store;
+    store.update_overviews().unwrap();
+    for number in 0..60 {
+        assert_eq!(lone.files("overviews"), 0);
+        lone.store(&frames(HOUR_START + 20 * number..HOUR_START + 20 * (number + 1), counting));
+        lone.seal(Duration::ZERO);
+        store.update_overviews().unwrap();
+    }
+    let first = |step| lone.points(LOAD, [HOUR_START + 7, HOUR_START + 1000], step)[0].1;
+    assert_eq!([299, 300].map(first), [HOUR_START as f64 + 7.0, HOUR_START as f64]);
+}
+
+#[test]
+fn a_query_that_is_out_of_time_says_so() {
+    let lone = LoneCollector::new();
+    let question = PromqlQuestion::Instant { query: LOAD.into(), time_ms: None };
+    let request = PromqlRequest { timeout_ms: Some(0), ..question.into() };
+    let answer = lone.history.promql.answer(request, facts(None), std::future::pending());
+    let refusal = lone.runtime.block_on(answer).unwrap_err();
+    assert!(matches!(refusal, anthill_protocol::api::promql::PromqlError::Timeout(_)), "{refusal}");
+}
