@@ -14,6 +14,7 @@ use jiff::Timestamp;
 use super::queue::{Phase, for_each_phase, held, is_visible};
 use super::totals::{FIGURES, Point};
 use super::{ClusterFacts, PromqlEngine};
+use crate::storage::catalog::HOUR;
 use crate::storage::job_index::{IndexedJobs, OPEN};
 use crate::storage::rollup_columns::BUCKET_SECONDS;
 
@@ -172,7 +173,11 @@ impl PromqlEngine {
         cluster: ClusterFacts,
     ) -> Result<ClusterTimeline, ApiError> {
         let now = Timestamp::now().as_second();
-        let first_sample = self.first_stored_second().await?.unwrap_or(now);
+        let first_stored = self.first_stored_second().await?.unwrap_or(now);
+        // The store knows only the hour, and a new cluster would be drawn as a sliver of it.
+        let first_join = cluster.nodes.values().map(|node| node.joined_ms / 1000).min();
+        let in_that_hour = first_join.filter(|at| (first_stored..first_stored + HOUR).contains(at));
+        let first_sample = in_that_hour.unwrap_or(first_stored);
         let nodes = cluster.nodes.len() as i64;
         let (mut timeline, intervals) = self
             .store

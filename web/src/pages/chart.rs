@@ -116,7 +116,7 @@ fn metric_query(
     combine: Option<&str>,
     step_seconds: i64,
 ) -> String {
-    let key = metric::built_in(&metric.to_ascii_lowercase()).map(|known| known.of_node());
+    let key = metric::built_in(metric).map(|known| known.of_node());
     let name = key.as_ref().and_then(write::name).unwrap_or(metric.into());
     let matcher = nodes.map(|nodes| format!("{{node=~\"{}\"}}", nodes_pattern(nodes)));
     let mut query = format!("{name}{}", matcher.unwrap_or_default());
@@ -129,10 +129,12 @@ fn metric_query(
     }
 }
 
-fn check_metric(name: &str) -> Result<String, &'static str> {
+/// Reads a metric's name, which for a built-in metric may be in any case.
+fn parse_metric(text: &str) -> Result<String, &'static str> {
+    let name = metric::built_in(&text.to_ascii_lowercase()).map_or(text, |known| known.name);
     match name {
         _ if !metric::is_valid_name(name) => Err("that is not a name; for a query, choose PromQL"),
-        _ if !metric::is_node_metric(&name.to_ascii_lowercase()) => {
+        _ if !metric::is_node_metric(name) => {
             Err("only jobs have that metric; see a job's page, or choose PromQL")
         }
         _ => Ok(name.into()),
@@ -170,7 +172,7 @@ pub(super) async fn page(session: Extension<Session>, mut form: FilterForm) -> F
     let [from, to] = form.period(Some("-1h"));
     let nodes =
         form.parse("nodes", |text| hosts::parse(&text.replace(", ", ",").replace(' ', ",")));
-    let metric = form.parse("metric", check_metric);
+    let metric = form.parse("metric", parse_metric);
     let combine = form.parse("combine", |name| {
         let known = COMBINATIONS.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
         known.map(|(operator, _)| operator).ok_or("use sum, avg, max or min")
@@ -221,7 +223,7 @@ mod tests {
     fn a_metric_becomes_a_query_for_exactly_the_chosen_nodes() {
         let nodes = hosts::parse("n[08-10],login.a").unwrap();
         assert_eq!(
-            metric_query("CPU_used_cores", Some(&nodes), Some("sum"), 1),
+            metric_query("cpu_used_cores", Some(&nodes), Some("sum"), 1),
             r#"sum(rate(anthill_node_cpu_used_seconds_total{node=~"login[.]a|n(08|09|10)"}[10s]))"#
         );
         assert_eq!(metric_query("load1", None, None, 1), "anthill_node_load1");

@@ -24,6 +24,8 @@ struct TimelinePage {
     frame: Frame,
     form: FilterForm,
     timeline: Option<Box<ClusterTimeline>>,
+    /// Whether the period begins before the cluster's first record.
+    starts_late: bool,
     charts: Vec<Chart>,
 }
 
@@ -42,7 +44,9 @@ pub(super) async fn page(session: Extension<Session>, mut form: FilterForm) -> F
         to.is_none() && timeline.interval_seconds <= MAX_LIVE_INTERVAL_SECONDS
             || !timeline.warnings.is_empty()
     });
+    let starts_late =
+        timeline.as_ref().zip(from).is_some_and(|(it, from)| it.from > from.as_second());
     let charts = timeline.as_deref().map(charts::timeline::charts).unwrap_or_default();
     let frame = session.frame("The cluster over time", is_live);
-    Ok((form.status(), render(TimelinePage { frame, form, timeline, charts })?))
+    Ok((form.status(), render(TimelinePage { frame, form, timeline, starts_late, charts })?))
 }

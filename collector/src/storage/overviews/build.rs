@@ -81,7 +81,7 @@ impl Rows {
         };
         let series = columns.into_iter().map(|(index, values)| (self.keys[index].clone(), values));
         let columns = Columns { seconds, clocks_ms: Vec::new(), series: series.collect() };
-        (extent, block::encode(columns, Purpose::Storage))
+        (extent, block::encode(columns, Purpose::DecimalStorage))
     }
 
     fn blocks(&self, node: &Name) -> Vec<Block> {
