@@ -122,6 +122,9 @@ pub(super) async fn usage(
         let all = shown + report.omitted_rows;
         output::note(format_args!("These are the first {shown} of {all} rows; --top shows more."));
     }
+    if report.is_restricted && report.rows.is_empty() && format.is_none() {
+        output::note("No job that you may see matches; other users' jobs are not counted.");
+    }
     let bytes = match format {
         Some(format) => export::usage(&report, query.groupings(), format)?,
         None => table(&report, &query)?,

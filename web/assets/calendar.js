@@ -5,7 +5,7 @@
 // give an instant as the day, since it cannot know the browser's zone.
 
 import { open } from "./calendar/form.js";
-import { days, draw, include, load, local, turnTo } from "./calendar/grid.js";
+import { days, draw, grid, include, load, local, turnTo } from "./calendar/grid.js";
 import { dropStaleOffers } from "./calendar/pointer.js";
 import { part, say } from "./calendar/reservations.js";
 import { MINUTE } from "./calendar/times.js";
@@ -42,7 +42,10 @@ part("later").addEventListener("click", () => show(local(days())));
 part("today").addEventListener("click", () => show(Date.now()));
 // While a year is being typed, the field holds years such as 20, which are below its minimum.
 part("day").addEventListener("change", () => part("day").validity.valid && show(parseDay(part("day").value)));
-part("days").addEventListener("change", () => show(local(0)));
+part("days").addEventListener("change", () => {
+  grid.parentElement?.scrollTo({ left: 0 });
+  show(local(0));
+});
 part("only").addEventListener("input", draw);
 addEventListener("hashchange", followAddress);
 document.addEventListener("anthill:change", () => load().then(dropStaleOffers));

@@ -44,5 +44,6 @@ document.addEventListener("anthill:change", useLocalTime);
 document.getElementById("theme")?.addEventListener("click", switchTheme);
 useTheme(localStorage.getItem("anthill-theme"));
 markCurrentPage();
+document.getElementById("zone")?.append(`Times are in your browser's time zone, ${localTime.resolvedOptions().timeZone}, unless they name another.`);
 
 export {};

@@ -1,5 +1,4 @@
-// Tells the collector the browser's time zone, in which it then reads a form's dates, and names
-// that zone at the foot of the page.
+// Tells the collector the browser's time zone, in which it then reads a form's dates.
 
 const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
 const cookie = `anthill-zone=${zone}`;
@@ -12,6 +11,5 @@ if (!isStored()) {
   const used = document.getElementById("form-period")?.dataset.zone ?? zone;
   if (used !== zone && isStored() && !new URLSearchParams(location.search).get("zone")) location.reload();
 }
-document.getElementById("zone")?.append(`Times are in your browser's time zone, ${zone}, unless they name another.`);
 
 export {};
