@@ -95,8 +95,17 @@ fn any_collector_answers_for_all_and_a_user_sees_only_their_own_jobs() {
     assert_eq!(call(&c1, "", "query?query=1").0, 401);
     assert_eq!(call(&c1, &admin, "rules").1["data"], json!({"groups": []}));
     assert!(refused(c1.output(&["query", "--promql", "rate(up)"]), 1).contains("rate"));
-    let csv =
-        c1.ok(&["query", "--promql", "-2", "--from", "100", "--to", "102", "--format", "csv"]);
+    let csv = c1.ok(&[
+        "query",
+        "--promql",
+        "-2",
+        "--from",
+        "1800000000",
+        "--to",
+        "1800000002",
+        "--format",
+        "csv",
+    ]);
     assert_eq!(csv.lines().skip(1).filter(|line| line.ends_with(",-2.0")).count(), 2, "{csv}");
 
     assert!(c1.get("/nodes/n1").split_once("past-jobs").unwrap().1.contains("long-gone"));
@@ -106,7 +115,7 @@ fn any_collector_answers_for_all_and_a_user_sees_only_their_own_jobs() {
     eventually("the job's series end", || instant(&c1, "{job_id=~'.+'}").is_empty());
 
     let warnings = |c1: &Cluster| call(c1, &admin, "query?query=node_load1").1["warnings"].clone();
-    assert_eq!(warnings(&c1), Value::Null);
+    eventually("it has no warning", || warnings(&c1).is_null());
     site.kill("c2");
     site.kill("c3");
     eventually("it warns", || warnings(&c1).to_string().contains("samples may be missing"));

@@ -109,7 +109,8 @@ impl<'a> NodeRows<'a> {
     }
 }
 
-/// Orders the rows of pieces that overlap. A rollup is used only for a bucket that has no sample.
+/// Orders the rows of pieces that overlap. A rollup is used for a bucket that has no samples, or
+/// whose first samples have expired.
 fn interleave<'a>(pieces: &[Piece<'a>]) -> Vec<Piece<'a>> {
     let rows = pieces.iter().enumerate().flat_map(|(number, piece)| {
         piece.rows.clone().map(move |row| (piece.block.times.at(row), piece.kind(), number, row))
@@ -118,9 +119,16 @@ fn interleave<'a>(pieces: &[Piece<'a>]) -> Vec<Piece<'a>> {
     rows.sort();
     let mut ordered = Vec::<Piece>::new();
     let mut last_ms = i64::MIN;
-    for (time_ms, kind, number, row) in rows {
-        let margin_ms = if kind == BlockKind::Rollup { BUCKET_MS - 1 } else { 0 };
-        if time_ms - margin_ms <= last_ms {
+    let buckets = rows.chunk_by(|a, b| a.0.div_euclid(BUCKET_MS) == b.0.div_euclid(BUCKET_MS));
+    let chosen = buckets.flat_map(|rows| {
+        let (first_ms, first_kind, ..) = rows[0];
+        let uses_rollup = rows[rows.len() - 1].1 == BlockKind::Rollup
+            && first_kind != BlockKind::Overview
+            && first_ms % BUCKET_MS != 0;
+        rows.iter().filter(move |(_, kind, ..)| (*kind == BlockKind::Rollup) == uses_rollup)
+    });
+    for &(time_ms, _, number, row) in chosen {
+        if time_ms <= last_ms {
             continue;
         }
         last_ms = time_ms;

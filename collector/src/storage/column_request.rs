@@ -99,8 +99,10 @@ impl Reader<'_> {
         let coverage =
             if *uses_overviews { self.store.overviews.coverage() } else { Coverage::default() };
         let numbers = [chunks.split_off(&coverage.next_segment), self.rollup_segments(&coverage)?];
-        let shards =
-            Vec::from_iter(nodes.chunk_by(|(a, _), (b, _)| shard_of(&a.node) == shard_of(&b.node)));
+        let shards = nodes.chunk_by(|(a, _), (b, _)| shard_of(&a.node) == shard_of(&b.node));
+        // A small batch may lie within one shard, which is then split so that each thread has work.
+        let most = nodes.len().div_ceil(parallel::MAX_THREADS);
+        let shards = Vec::from_iter(shards.flat_map(|shard| shard.chunks(most)));
         parallel::flat_map_slow(&shards, |nodes| self.read_shard(nodes, &numbers, &coverage))
     }
 

@@ -111,7 +111,7 @@ fn a_series_ends_with_its_job_or_a_minute_after_its_node_falls_silent() {
 #[test]
 fn overviews_give_the_same_answers_as_samples_and_take_in_a_late_backlog() {
     let lone = LoneCollector::new();
-    lone.store(&frames(0..3600, counting));
+    lone.store(&frames(0..3700, counting));
     lone.store(&frames(7200..10_800, counting));
     lone.seal(Duration::ZERO);
     let ends = [HOUR_START + 600, HOUR_START + 10_200];
@@ -122,7 +122,7 @@ fn overviews_give_the_same_answers_as_samples_and_take_in_a_late_backlog() {
     assert!(lone.files("overviews") > 1);
     assert_eq!(answers(), from_samples);
 
-    lone.store(&frames(3600..7200, counting));
+    lone.store(&frames(3700..7200, counting));
     let whole = Vec::from_iter((ends[0]..=ends[1]).step_by(600).map(|n| (n, n as f64)));
     assert_eq!(answers()[0], whole, "from memory");
     lone.seal(Duration::ZERO);

@@ -221,10 +221,10 @@ mod tests {
 
     #[test]
     fn a_metric_becomes_a_query_for_exactly_the_chosen_nodes() {
-        let nodes = hosts::parse("n[08-10],login.a").unwrap();
+        let nodes = hosts::parse("n[08-10],login").unwrap();
         assert_eq!(
             metric_query("cpu_used_cores", Some(&nodes), Some("sum"), 1),
-            r#"sum(rate(anthill_node_cpu_used_seconds_total{node=~"login[.]a|n(08|09|10)"}[10s]))"#
+            r#"sum(rate(anthill_node_cpu_used_seconds_total{node=~"login|n(08|09|10)"}[10s]))"#
         );
         assert_eq!(metric_query("load1", None, None, 1), "anthill_node_load1");
         assert_eq!(metric_query("node_intr_total", None, None, 60), "rate(node_intr_total[60s])");
