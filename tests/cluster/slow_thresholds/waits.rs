@@ -409,7 +409,7 @@ fn a_sleeping_jobs_profiler_dozes_and_the_job_is_measured_as_soon_as_it_wakes() 
     };
     assert!(wakeups_in_5_s() >= 4);
     sleep(15);
-    // A doze lasts 15 s. Wake the job just after one has begun, so that only the agent can end it.
+    // Wake the job just after a doze has begun, so that only the agent can end that doze so soon.
     eventually("the profiler dozes", || wakeups_in_5_s() == 0);
     eventually("another doze begins", || wakeups_in_5_s() > 0);
     cluster.write("wake", "\n");

@@ -25,7 +25,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
 use super::close_timeout::with_close_timeout;
-use super::doze::{DOZE, Doze};
+use super::doze::{Doze, MIN_DOZE};
 use super::exec::{ChildKind, Spawner};
 use super::freezer::Freezer;
 use super::kill::{kill_until_gone, signal_all};
@@ -157,16 +157,18 @@ impl<'a> EventLoop<'a> {
             let has_children = self.reap();
             let now = Instant::now();
             let has_ended = self.main_process.1.is_some();
-            if has_ended || now >= self.next_check || (is_dozing && !self.may_doze(now)) {
+            if has_ended || now >= self.next_check || (is_dozing && self.doze_length(now).is_none())
+            {
                 self.check();
                 let age = self.newest_task_at.map_or(Duration::MAX, |at| now - at);
                 let pause = (age / CHECK_AGE_DIVISOR).clamp(MIN_CHECK_INTERVAL, MAX_CHECK_INTERVAL);
                 let pause = pause.min(self.steps.meter.check_interval());
                 self.next_check = (now + pause).min(self.recorder.next_check_at());
-                is_dozing = self.may_doze(now);
-                if is_dozing {
+                let doze = self.doze_length(now);
+                is_dozing = doze.is_some();
+                if let Some(length) = doze {
                     self.recorder.doze();
-                    self.next_check = now + DOZE;
+                    self.next_check = now + length;
                 }
             }
             // A supervisor that was held up may not have read the command about an extension yet.
@@ -212,11 +214,11 @@ impl<'a> EventLoop<'a> {
         self.outcome(all_dead)
     }
 
-    fn may_doze(&mut self, now: Instant) -> bool {
+    fn doze_length(&mut self, now: Instant) -> Option<Duration> {
         let needs_checks = self.ending.is_some()
             || self.launch.time_share.is_some()
             || self.freezer.needs_checks()
-            || self.steps.meter.check_interval() < DOZE;
+            || self.steps.meter.check_interval() < MIN_DOZE;
         self.doze.observe(self.cgroup.filter(|_| !needs_checks).and_then(Cgroup::cpu_usec), now)
     }
 
