@@ -27,7 +27,7 @@ OUTLIERS = 0.2
 EXPECTED = {
     r"\bprocess_|node_scrape_collector_|node_textfile_": "they describe node_exporter's own process",
     r"node_memory_Zswap": "only Anthill has them, as node_exporter 1.9 does not read them",
-    r"node_procs_(running|blocked)": "they count the threads in one instant, which the samplers themselves change",
+    r"node_procs_(running|blocked)|node_udp_queues|node_disk_io_now": "they give a queue in one instant, which the samplers themselves change",
 }
 
 
