@@ -180,6 +180,7 @@ impl Bridge {
             owner_uid: config.owner_uid,
             is_local_cluster,
             tokens: TokenSigner::new(&authority),
+            pending_sign_outs: Default::default(),
         });
         let liveness = Arc::new(Liveness {
             mesh: mesh.clone(),
@@ -408,6 +409,7 @@ impl Bridge {
         tasks.spawn(&self.assessor, |it| async move { it.assess_finished_jobs().await });
         tasks.spawn(&self.api.live_usage, |it| async move { it.renew_totals().await });
         tasks.spawn(&self.digests, |it| async move { it.send_digests().await });
+        tasks.spawn(&self.api, |it| async move { it.retry_sign_outs().await });
         tasks.spawn(&self.reaction_runner, reactions::run_reactions);
         // Consensus stays in the caller's task, which in the daemon has a thread to itself. The
         // leader's lease is therefore renewed without queueing behind every connection's task.

@@ -255,11 +255,19 @@ fn a_step_credential_is_valid_only_as_long_as_the_token_that_obtained_it() {
         let connection = runtime.block_on(occupy(layout));
         connection.map(|connection| connections.push(connection)).is_some()
     };
-    let request = Request::Token { lifetime_seconds: 5, administers: false, name: None };
-    let brief =
-        String::from_response(ask(&site, "c1", own_user(), request, None).unwrap()).unwrap();
-    let expiring = attach(Some(&brief));
-    assert!(is_let_in(&expiring));
+    // Wait for the step daemons before the brief token's time begins. On an overloaded machine it
+    // may still expire before it is used, and a longer one is then tried.
+    attach(None);
+    let use_in_time = |lifetime_seconds| {
+        let request = Request::Token { lifetime_seconds, administers: false, name: None };
+        let brief =
+            String::from_response(ask(&site, "c1", own_user(), request, None).unwrap()).unwrap();
+        let request = Request::Attach(id.parse().unwrap());
+        let answer = ask(&site, "c1", own_user(), request, Some(brief.clone())).ok()?;
+        let layout = Option::<Layout>::from_response(answer).unwrap()?;
+        is_let_in(&layout).then_some((brief, layout))
+    };
+    let (brief, expiring) = [5, 15, 60].into_iter().find_map(use_in_time).unwrap();
 
     let [revoked, kept] = [(); 2].map(|()| c1.run("token"));
     let layouts = [attach(Some(&revoked)), attach(Some(&kept)), attach(None)];

@@ -38,6 +38,7 @@ fn each_session_and_token_is_listed_and_can_be_revoked_through_any_collector() {
     let (cookie, key) = sign_in(&c1, &c1.run("open --print"));
     let with_key = format!("{cookie}\r\n{key}");
     let token_id = listed_id(&c3, &[], |one| one["description"] == "<nightly>, made on c1");
+    listed_id(&c2, &[], |one| one["id"] == token_id);
     let session_id = listed_id(&c2, &[], |one| one["kind"] == "session");
     let (_, page) = c2.http("GET /sessions", &cookie);
     assert!(page.contains(&token_id) && page.contains("This session"), "{page}");
@@ -79,15 +80,17 @@ fn each_session_and_token_is_listed_and_can_be_revoked_through_any_collector() {
     await_refusal_everywhere(&site, &cookie);
     assert!(!c2.run("token list").contains(&session_id));
 
-    // Without a quorum, users can still sign in, and signing out at least removes the cookie.
+    // Without a quorum, users can still sign in, and signing out is completed later.
     site.kill("c2");
     site.kill("c3");
     site.await_status("c1", "the quorum is lost", |status| status["quorum"] == false);
-    let (cookie, key) = sign_in(&c1, &c1.run("open --print"));
-    let (status, answer) = c1.http("POST /api/v1/sign-out", &format!("{cookie}\r\n{key}"));
+    let [(cookie, _), (ended, key)] = [(); 2].map(|()| sign_in(&c1, &c1.run("open --print")));
+    let (status, answer) = c1.http("POST /api/v1/sign-out", &format!("{ended}\r\n{key}"));
     assert!(status == 503 && answer.contains("Max-Age=0"), "{answer}");
+    assert_eq!(c1.http("GET /sessions", &ended).0, 401);
     site.start("c2");
     site.await_status("c2", "the quorum is back", |status| status["quorum"] == true);
+    await_refusal_everywhere(&site, &ended);
     eventually("the session is listed once it is used", || {
         c2.http("GET /api/v1/credentials", &cookie).1.contains(r#""is_current":true"#)
     });

@@ -23,6 +23,24 @@ export class ApiError extends Error {
   }
 }
 
+/**
+ * Returns the element that holds the page key of a user whom a proxy signed in.
+ * @param {Document} page
+ * @returns {HTMLMetaElement | null}
+ */
+export function proxiedKey(page) {
+  return page.querySelector("meta[name=anthill-key]");
+}
+
+/**
+ * A proxy redirects to its sign-in page once its own session has ended. A request must not follow, or
+ * that page would pass for the collector's answer.
+ * @param {Response} response The answer to a request that was made with `redirect: "manual"`.
+ */
+export function isSignedOut(response) {
+  return response.status === 401 || response.type === "opaqueredirect";
+}
+
 /** @param {string} text */
 function parse(text) {
   try {
@@ -41,13 +59,14 @@ function parse(text) {
  */
 export async function api(path, { method = "GET", body } = {}) {
   // The cookie alone allows only reading. Another site cannot read the key, so it cannot forge a change.
-  const key = document.querySelector("meta[name=anthill-key]")?.getAttribute("content") ?? localStorage.getItem(STORED_KEY) ?? "none";
+  const key = proxiedKey(document)?.content ?? localStorage.getItem(STORED_KEY) ?? "none";
   const isChange = method !== "GET";
   let response;
   let answer;
   try {
     response = await fetch(`${base}/api/v1/${path}`, {
       method,
+      redirect: "manual",
       headers: isChange ? { "X-Anthill-Key": key, "Content-Type": "application/json" } : {},
       body: JSON.stringify(body),
       signal: AbortSignal.timeout(DEADLINE_MS),
@@ -57,22 +76,25 @@ export async function api(path, { method = "GET", body } = {}) {
     throw new ApiError(`The collector did not answer${isChange ? ", so the change may or may not have been made" : ""}.`, 0);
   }
   if (response.ok) return answer;
-  if (response.status === 401) throw new ApiError("You are signed out.", 401, answer);
+  if (isSignedOut(response)) throw new ApiError("You are signed out.", 401, answer);
   if (answer?.needs_sign_in) throw new ApiError("To make changes from this browser, you need to sign in again.", response.status, answer);
   throw new ApiError(answer?.error ?? `The collector answered with status ${response.status}.`, response.status, answer);
 }
 
 /** Returns a link that signs the user in, and then comes back to this page. */
 export function signInLink() {
-  const href = `${base}/sign-in?next=${encodeURIComponent(location.pathname + location.search)}`;
+  const here = location.pathname + location.search;
+  // A proxy signs its users in on the way to any page.
+  const href = proxiedKey(document) ? here : `${base}/sign-in?next=${encodeURIComponent(here)}`;
   return Object.assign(document.createElement("a"), { href, textContent: "Sign in" });
 }
 
 export async function signOut() {
+  // Signing out needs no key, so the key goes even if the rest fails.
+  localStorage.removeItem(STORED_KEY);
   await api("sign-out", { method: "POST" }).catch((error) => {
     if (error.status !== 401) throw error;
   });
-  localStorage.removeItem(STORED_KEY);
   location.assign(`${base}/signed-out`);
 }
 

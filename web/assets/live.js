@@ -4,7 +4,7 @@
 // It sends the event "anthill:change" after each update. Other scripts send "anthill:refresh" to
 // update the page now, and "anthill:go" to load the address in the event's detail.
 
-import { DEADLINE_MS, signInLink } from "./api.js";
+import { DEADLINE_MS, isSignedOut, proxiedKey, signInLink } from "./api.js";
 import { patcher } from "./patch.js";
 
 const SHORTEST_INTERVAL_MS = 2000;
@@ -99,7 +99,6 @@ async function fetchPage(signal) {
   const overdue = setTimeout(() => signal.aborted || showTrouble(NO_ANSWER), OVERDUE_MS);
   const askedAt = performance.now();
   try {
-    // A proxy redirects to its sign-in page once its own session has ended.
     const response = await fetch(currentAddress(), { redirect: "manual", signal: AbortSignal.any([signal, AbortSignal.timeout(DEADLINE_MS)]) });
     const text = await response.text();
     durations = [...durations.slice(1), response.ok ? performance.now() - askedAt : 0];
@@ -119,15 +118,16 @@ async function fetchPage(signal) {
 function adopt({ response, page }) {
   const newer = page.getElementById(main.id);
   const version = (/** @type {Document} */ one) => one.querySelector("link[rel=stylesheet]")?.getAttribute("href");
-  const reloadLink = (/** @type {string} */ textContent) => Object.assign(document.createElement("a"), { href: currentAddress(), textContent });
-  if (response.status === 401) showTrouble("You are signed out. ", signInLink());
-  else if (response.type === "opaqueredirect") showTrouble("You are signed out. ", reloadLink("Sign in"));
+  const reloadLink = Object.assign(document.createElement("a"), { href: currentAddress(), textContent: "Reload" });
+  if (isSignedOut(response)) showTrouble("You are signed out. ", signInLink());
   else if (!newer) showTrouble(NO_ANSWER);
   else if (!response.ok) showTrouble(newer.querySelector("[role=alert], #failure")?.textContent ?? response.statusText);
-  else if (version(page) !== version(document)) showTrouble("Anthill has been upgraded. ", reloadLink("Reload"));
+  else if (version(page) !== version(document)) showTrouble("Anthill has been upgraded. ", reloadLink);
   else {
     patch(newer);
     document.title = page.title;
+    // The key that came with the page may have expired or been revoked since.
+    proxiedKey(document)?.setAttribute("content", proxiedKey(page)?.content ?? "none");
     updatedAt = new Date();
     showCurrent();
     document.dispatchEvent(new Event("anthill:change"));

@@ -2,19 +2,20 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::time::Duration;
 
 use anthill_consensus::state::Command;
 use anthill_consensus::state::credentials::Credential;
 use anthill_consensus::state::settings_change::SettingsCommand;
-use anthill_protocol::api::credentials::CredentialView;
+use anthill_protocol::api::credentials::{CredentialKind, CredentialView};
 use anthill_protocol::config::settings::{SettingsChange, TokenRef};
 use anthill_protocol::node::is_first_release;
 use anthill_protocol::rpc::request::{AdminRequest, ApiError, Revocation};
 use anthill_protocol::{Name, RandomId};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Api;
 use crate::auth::caller::Caller;
@@ -24,6 +25,8 @@ use crate::auth::tokens::{FEED_SECONDS, TokenPurpose};
 const LISTING_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a collector checks that a credential in use is listed.
 const CHECK_INTERVAL: Duration = Duration::from_secs(60);
+/// How often a collector looks for sign-outs that it has yet to commit.
+const SIGN_OUT_RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What a browser gets when it signs in.
 pub struct BrowserSession {
@@ -57,6 +60,11 @@ fn made_on(caller: &Caller) -> Option<String> {
 
 fn revocation_of(token: &TokenRef) -> SettingsChange {
     SettingsChange::RevokeTokensOf(token.user.clone(), Some((token.id, token.expires)))
+}
+
+/// Waits for a listing, but not for so long that a slow leader would hold up the request.
+async fn await_listing(listing: impl Future) {
+    let _ = timeout(LISTING_TIMEOUT, listing).await;
 }
 
 impl Api {
@@ -148,7 +156,7 @@ impl Api {
         let command = Command::ListCredential(credential.into());
         let proposal = tokio::spawn(async move { consensus.propose(command, None).await });
         if self.consensus.leader().is_some() {
-            let _ = timeout(LISTING_TIMEOUT, proposal).await;
+            await_listing(proposal).await;
         }
     }
 
@@ -212,15 +220,56 @@ impl Api {
             Revocation::Current => {
                 let why = "the request came with no session or token; if the site's proxy signed \
                            you in, sign out there";
-                revocation_of(&caller.presented.as_ref().ok_or_else(|| invalid(why))?.token)
+                let presented = caller.presented.as_ref().ok_or_else(|| invalid(why))?;
+                if presented.kind == CredentialKind::Session {
+                    return self.sign_out(&presented.token).await;
+                }
+                revocation_of(&presented.token)
             }
         };
         if user != caller.name() {
             let change = AdminRequest::Change(change);
             return self.administer(caller, RandomId::generate(), change).await.map(drop);
         }
+        self.commit_revocation(change).await
+    }
+
+    async fn commit_revocation(&self, change: SettingsChange) -> Result<(), ApiError> {
         let command = Command::Settings(SettingsCommand::Change(change));
         self.consensus.propose(command, None).await.map(drop)
+    }
+
+    /// Ends a session at once on this collector, and on the others as soon as there is a quorum.
+    async fn sign_out(&self, session: &TokenRef) -> Result<(), ApiError> {
+        let is_pending = self.auth.pending_sign_outs.add(session);
+        self.commit_sign_out(session).await.map_err(|error| match error {
+            ApiError::NotNow(why) | ApiError::Unavailable(why) if is_pending => {
+                ApiError::Unavailable(format!("{why}. It will be revoked once there is a quorum"))
+            }
+            error => error,
+        })
+    }
+
+    /// Revokes a session. It stays pending if the failure is one that a retry could mend.
+    async fn commit_sign_out(&self, session: &TokenRef) -> Result<(), ApiError> {
+        let result = self.commit_revocation(revocation_of(session)).await;
+        if !matches!(result, Err(ApiError::NotNow(_) | ApiError::Unavailable(_))) {
+            self.auth.pending_sign_outs.remove(session);
+        }
+        result
+    }
+
+    pub(crate) async fn retry_sign_outs(&self) -> Infallible {
+        loop {
+            sleep(SIGN_OUT_RETRY_INTERVAL).await;
+            for session in self.auth.pending_sign_outs.all() {
+                if self.consensus.leader().is_some()
+                    && let Err(error) = self.commit_sign_out(&session).await
+                {
+                    tracing::warn!(user = session.user, %error, "cannot revoke a session");
+                }
+            }
+        }
     }
 }
 
@@ -236,5 +285,14 @@ mod tests {
             |(id, second)| checks.is_due(RandomId(id), start + Duration::from_secs(second));
         assert_eq!([(1, 0), (1, 59), (1, 60), (2, 120)].map(is_due), [true, false, true, true]);
         assert_eq!(checks.0.lock().len(), 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_request_waits_only_2_s_for_its_credential_to_be_listed() {
+        for (takes_ms, waits_ms) in [(1900, 1900), (60_000, 2000)] {
+            let since = Instant::now();
+            await_listing(sleep(Duration::from_millis(takes_ms))).await;
+            assert_eq!(since.elapsed().as_millis(), waits_ms);
+        }
     }
 }

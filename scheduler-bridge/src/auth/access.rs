@@ -22,7 +22,7 @@ enum Scope {
     /// Any credential is enough, including a cookie.
     Read,
     /// Needs a page key, a token, or a machine that vouches for the user. No request of this
-    /// scope names a program to run.
+    /// scope names a program to run or a file to write.
     Act,
     /// Needs a token, or a machine that vouches for the user.
     Write,
@@ -91,6 +91,11 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         }
         Request::Act { action: JobAction::Suspend | JobAction::Resume, .. } => {
             Access::Admin(Scope::Act)
+        }
+        // A log's path can name any of its owner's files, and a job's e-mail reveals what pages keep
+        // private. No page offers either change.
+        Request::UpdateJob { change, .. } if change.output.is_some() || change.mail.is_some() => {
+            Access::User(Scope::Write)
         }
         Request::UpdateJob { .. }
         | Request::Act { .. }
@@ -196,5 +201,28 @@ impl Authenticator {
                 Ok(())
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::RandomId;
+    use anthill_protocol::job::change::JobChange;
+
+    use super::*;
+
+    #[test]
+    fn a_page_key_may_rename_a_job_but_not_redirect_its_output_or_mail() {
+        let caller = Caller { has_page_key: true, ..Caller::behind_proxy("u1".into()) };
+        let is_allowed = |change: JobChange| {
+            let job = "1".parse().unwrap();
+            let request = Request::UpdateJob { id: RandomId(1), job, change: change.into() };
+            let access = required_access(&request, &caller);
+            matches!(access, Access::User(scope) if check_scope(&caller, scope).is_ok())
+        };
+        let text = || Some("text".to_owned());
+        assert!(is_allowed(JobChange { name: text(), ..JobChange::default() }));
+        assert!(!is_allowed(JobChange { output: text(), ..JobChange::default() }));
+        assert!(!is_allowed(JobChange { mail: text(), ..JobChange::default() }));
     }
 }

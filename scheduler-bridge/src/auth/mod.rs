@@ -3,6 +3,7 @@
 mod access;
 pub(crate) mod caller;
 pub(crate) mod rights;
+mod sign_outs;
 pub(crate) mod tokens;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use anthill_transport::mesh::Mesh;
 use jiff::Timestamp;
 
 use caller::{Caller, Voucher};
+use sign_outs::PendingSignOuts;
 use tokens::{TokenPurpose, TokenSigner};
 
 /// Identifies callers, and decides what they may do.
@@ -22,12 +24,16 @@ pub(crate) struct Authenticator {
     pub(crate) owner_uid: u32,
     pub(crate) is_local_cluster: bool,
     pub(crate) tokens: TokenSigner,
+    pub(crate) pending_sign_outs: PendingSignOuts,
 }
 
 impl Authenticator {
     /// Returns the caller that a cookie or API token identifies, if it is valid.
     pub(crate) fn authenticate(&self, purpose: TokenPurpose, token: &str) -> Option<Caller> {
-        self.tokens.verify(purpose, token, &self.mesh.settings(), Timestamp::now())
+        let caller = self.tokens.verify(purpose, token, &self.mesh.settings(), Timestamp::now())?;
+        let presented = caller.presented.as_ref();
+        let has_signed_out = presented.is_some_and(|it| self.pending_sign_outs.contains(&it.token));
+        (!has_signed_out).then_some(caller)
     }
 
     pub(crate) fn issue_token(

@@ -45,9 +45,8 @@ async fn sign_out(session: Extension<Session>, headers: HeaderMap) -> Response {
     }
     // Remove the cookie whatever happens, so that nobody has to leave a browser signed in.
     let answer = revoked.map(|_| StatusCode::NO_CONTENT).map_err(|error| {
-        let message = format!(
-            "this browser is signed out, but a copy of its cookie would still work: {error}"
-        );
+        let message =
+            format!("this browser is signed out, but a copy of its cookie may still work: {error}");
         HttpError { message, ..HttpError::from(error) }
     });
     ([Cookie::session(&session.state).remove(&session.state)], answer).into_response()

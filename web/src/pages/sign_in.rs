@@ -48,9 +48,15 @@ pub(super) fn link(state: &AppState, page: &str) -> String {
 
 /// Returns `next` without the prefix, or the front page if `next` is not one of our pages.
 fn own_page<'a>(base: &str, next: &'a str) -> &'a str {
+    // A browser resolves `..`, even if it is escaped, and would take the page key out of the prefix.
+    let has_dot_segment = |page: &str| {
+        let path = page.split('?').next().unwrap_or_default().to_ascii_lowercase();
+        path.replace("%2e", ".").split('/').any(|segment| matches!(segment, "." | ".."))
+    };
     let is_page = |page: &&str| {
         page.starts_with('/')
             && !page.starts_with("/sign")
+            && !has_dot_segment(page)
             && page.len() <= MAX_NEXT_BYTES
             && page.bytes().all(|byte| byte.is_ascii_graphic() && !b"#\"\\".contains(&byte))
     };
@@ -170,12 +176,15 @@ mod tests {
     #[test]
     fn a_sign_in_returns_only_to_one_of_our_pages() {
         let of_length = |bytes: usize| format!("/{}", "x".repeat(bytes - 1));
-        for page in ["/jobs?name=a%20b", &of_length(2000)] {
+        for page in ["/jobs?name=a%20b", "/users/a.b?x=/../", &of_length(2000)] {
             assert_eq!(own_page("/hpc", &format!("/hpc{page}")), page);
         }
         for next in
             ["", "https://a.org/", "/hpc.a.org", "/hpc/a\nb", "/hpc/#key=1", "/hpc/signed-out"]
         {
+            assert_eq!(own_page("/hpc", next), "/");
+        }
+        for next in ["/hpc/../other", "/hpc/jobs/%2E./%2e%2e/other", "/hpc/./sign-in"] {
             assert_eq!(own_page("/hpc", next), "/");
         }
         assert_eq!(own_page("", &of_length(2001)), "/");

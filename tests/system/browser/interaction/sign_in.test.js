@@ -8,7 +8,7 @@ import { after, before, test } from "node:test";
 
 import { assertAccessible, assertFits, browse, button, DEVICES, shoot } from "../browsing.js";
 import { eventually } from "../cluster.js";
-import { COLLECTORS, ISSUER, Site, URL_PREFIX } from "./single_sign_on.js";
+import { CLIENT, CLIENT_SECRET, COLLECTORS, ISSUER, Site, URL_PREFIX } from "./single_sign_on.js";
 
 const HOUR = 3600;
 const site = new Site();
@@ -28,10 +28,10 @@ async function logIn(page, login) {
   await button(page, "Log in").click();
 }
 
-async function signIn(page, login) {
+async function signIn(page, login, user = login) {
   await link(page, "Sign in").click();
   await logIn(page, login);
-  await link(page, login).waitFor();
+  await link(page, user).waitFor();
   await page.waitForFunction(() => localStorage.getItem("anthill-key/hpc") && !location.hash);
 }
 
@@ -119,6 +119,7 @@ for (const [name, device] of Object.entries(DEVICES)) {
 test("a claim that is not a person's verified account is refused, with the reason", async () => {
   for (const [login, reason] of Object.entries({
     unverified: 'has not verified that the address "u1@example.org" is yours',
+    "unverified-string": "has not verified",
     foreign: "only users of example.org may sign in",
     unknown: 'knows you as "<b>u3</b>", but this cluster has no such user',
     root: "is a system account, with uid 0",
@@ -168,6 +169,44 @@ test("a page on another port of the same host can change nothing, although the b
     }
     assert.deepEqual(listed("u2"), before);
   }, { expected: /status of 40[13]|CORS|ERR_FAILED/ }).finally(() => neighbour.close().closeAllConnections());
+});
+
+test("behind a proxy that signs users in, a page renews its key, and claims no success once the proxy's session ends", () => {
+  site.proxySession = { user: "u2", hasExpired: false };
+  return visit("/sessions", async (page) => {
+    async function revokeAll() {
+      await button(page, "Revoke all").click();
+      await button(page.getByRole("alertdialog"), "Revoke all").click();
+    }
+    const key = () => page.locator("meta[name=anthill-key]").getAttribute("content");
+    // Each round revokes the key that it used.
+    for (let round = 0; round < 2; round++) {
+      await revokeAll();
+      await page.locator("#outcome", { hasText: "Revoked them all" }).getByRole("button").click();
+      const old = await key();
+      await eventually("the page has a new key", async () => (await key()) !== old);
+    }
+    site.proxySession.hasExpired = true;
+    await revokeAll();
+    await link(page.locator("#outcome", { hasText: "You are signed out" }), "Sign in").click();
+    await shows(page, "Log in at the proxy");
+  }).finally(() => (site.proxySession = null));
+});
+
+test("a client may post its secret or have none, and the provider may send its claims as strings", async () => {
+  for (const [method, secret] of [["client_secret_post", CLIENT_SECRET], ["none", undefined]]) {
+    site.replaceProvider({ clientAuthMethods: [method], clients: [{ ...CLIENT, client_secret: secret, token_endpoint_auth_method: method }], conformIdTokenClaims: method === "none" });
+    const standard = site.provider;
+    const authorizations = [];
+    site.provider = (request, response) => {
+      if (request.url === "/token") authorizations.push(request.headers.authorization);
+      return standard(request, response);
+    };
+    await site.restart({ hasSecret: secret !== undefined });
+    await visit("/", (page) => signIn(page, "strings", "u1"));
+    assert.deepEqual(authorizations, [undefined], method);
+  }
+  site.replaceProvider();
 });
 
 test("the user name may be in a claim of the site's own in the ID token, and the provider may change its key", async () => {

@@ -17,13 +17,18 @@ import { binary, eventually } from "../cluster.js";
 export const URL_PREFIX = "https://127.0.0.1:9443/hpc";
 // To a browser, this host is another site than the proxy's.
 export const ISSUER = "https://localhost:9444";
-const CLIENT_SECRET = "a secret with + and %";
+export const CLIENT_SECRET = "a secret with + and %";
+const PROXY_SECRET = "the secret of the proxy that signs users in";
+export const CLIENT = { client_id: "anthill", redirect_uris: [`${URL_PREFIX}/sign-in/callback`] };
 export const COLLECTORS = { c1: 9101, c2: 9102, c3: 9103 };
 
 /** The provider's accounts, by login. Only u1 and u2 are people with an account on the cluster. */
 const ACCOUNTS = {
   u1: { email: "U1@example.org", email_verified: true, unix_name: "u1" },
   u2: { email: "u2@example.org", email_verified: true },
+  // Some providers send these claims as strings, against the standard.
+  strings: { email: "u1@example.org", email_verified: "true", updated_at: "2020-01-02T03:04:05.678Z" },
+  "unverified-string": { email: "u1@example.org", email_verified: "false" },
   unverified: { email: "u1@example.org", email_verified: false },
   foreign: { email: "u1@example.net", email_verified: true },
   unknown: { email: "<b>u3</b>@example.org", email_verified: true },
@@ -39,11 +44,11 @@ const PASSWD = Object.entries({ root: 0, service: 999, u1: 1000, u2: 1001, nobod
 function openIdProvider(options) {
   const key = generateKeyPairSync("rsa", { modulusLength: 2048 }).privateKey.export({ format: "jwk" });
   const provider = new Provider(ISSUER, {
-    clients: [{ client_id: "anthill", client_secret: CLIENT_SECRET, redirect_uris: [`${URL_PREFIX}/sign-in/callback`] }],
+    clients: [{ ...CLIENT, client_secret: CLIENT_SECRET }],
     jwks: { keys: [key] },
     cookies: { keys: ["test"] },
     pkce: { required: () => true },
-    claims: { openid: ["sub"], email: ["email", "email_verified"], profile: ["unix_name"] },
+    claims: { openid: ["sub"], email: ["email", "email_verified"], profile: ["unix_name", "updated_at"] },
     ttl: { AccessToken: 3600, Grant: 3600, IdToken: 3600, Interaction: 3600, Session: 3600 },
     findAccount: (_, sub) => ({ accountId: sub, claims: () => ({ sub, ...ACCOUNTS[sub] }) }),
     // The provider's own pages would load fonts from the internet.
@@ -80,6 +85,8 @@ export class Site {
   stripsPrefix = true;
   /** The provider's request handler, or null while it is down. */
   provider = null;
+  /** Set if the proxy signs users in itself: `{user, hasExpired}`. */
+  proxySession = null;
   #daemons = new Map();
   #servers = [];
 
@@ -102,6 +109,7 @@ export class Site {
     const [key, cert] = ["key.pem", "certificate.pem"].map((name) => readFileSync(join(this.folder, name)));
     writeFileSync(join(this.folder, "passwd"), PASSWD);
     writeFileSync(join(this.folder, "secret"), `${CLIENT_SECRET}\n`, { mode: 0o600 });
+    writeFileSync(join(this.folder, "proxy-secret"), PROXY_SECRET, { mode: 0o600 });
     const asProvider = (request, response) => (this.provider && request.url !== "/favicon.ico" ? this.provider(request, response) : response.writeHead(this.provider ? 204 : 503).end());
     this.#servers = [
       https.createServer({ key, cert }, (request, response) => this.#forward(request, response)).listen(9443, "127.0.0.1"),
@@ -117,6 +125,9 @@ export class Site {
   }
 
   #forward(request, response) {
+    if (request.url === "/login") return response.writeHead(200, { "content-type": "text/html" }).end('<link rel="icon" href="data:,"><h1>Log in at the proxy</h1>');
+    if (this.proxySession?.hasExpired) return response.writeHead(302, { location: "/login" }).end();
+    if (this.proxySession) Object.assign(request.headers, { "x-remote-user": this.proxySession.user, "x-anthill-proxy-secret": PROXY_SECRET });
     const path = this.stripsPrefix ? request.url.replace(/^\/hpc/, "") : request.url;
     const port = COLLECTORS[this.route(request.url)];
     const onward = http.request({ host: "127.0.0.1", port, path, method: request.method, headers: request.headers, agent: false });
@@ -126,9 +137,11 @@ export class Site {
   }
 
   /** Starts a collector in a mount namespace of its own, in which it sees the test's users. */
-  #spawn(name, { users = 'user_claim = "email"\nuser_domain = "example.org"', preload = "" }) {
-    const client = `issuer = "${ISSUER}"\nclient_id = "anthill"\nclient_secret_file = "${join(this.folder, "secret")}"`;
-    writeFileSync(join(this.folder, name, "anthill.toml"), `[collector]\nurl = "${URL_PREFIX}"\n[collector.openid]\n${client}\n${users}\n`);
+  #spawn(name, { users = 'user_claim = "email"\nuser_domain = "example.org"', hasSecret = true, preload = "" }) {
+    const secret = hasSecret ? `client_secret_file = "${join(this.folder, "secret")}"` : "";
+    const client = `issuer = "${ISSUER}"\nclient_id = "anthill"\n${secret}`;
+    const collector = `url = "${URL_PREFIX}"\nproxy_secret_file = "${join(this.folder, "proxy-secret")}"`;
+    writeFileSync(join(this.folder, name, "anthill.toml"), `[collector]\n${collector}\n[collector.openid]\n${client}\n${users}\n`);
     const script = 'mount --bind passwd /etc/passwd && LD_PRELOAD=$1 exec "$0" collector';
     const stdio = ["ignore", "ignore", openSync(join(this.folder, `${name}.log`), "a")];
     const daemon = spawn("unshare", ["--mount", "sh", "-c", script, binary, preload], { env: this.#environment(name), cwd: this.folder, stdio });
@@ -145,12 +158,12 @@ export class Site {
     this.#daemons.clear();
   }
 
-  /** Restarts the collectors, with other settings for `users`, or with their clocks `secondsAhead`. */
-  async restart({ users, secondsAhead = 0 }) {
+  /** Restarts the collectors, with other settings for `users`, without a client secret, or with their clocks `secondsAhead`. */
+  async restart({ users, hasSecret, secondsAhead = 0 }) {
     await this.#stopCollectors();
     const preload = join(this.folder, "skew.so");
     execFileSync("cc", ["-shared", "-fPIC", `-DSECONDS=${secondsAhead}`, "-o", preload, join(import.meta.dirname, "../../../skew.c")]);
-    for (const name of Object.keys(COLLECTORS)) this.#spawn(name, { users, preload });
+    for (const name of Object.keys(COLLECTORS)) this.#spawn(name, { users, hasSecret, preload });
     for (const name of Object.keys(COLLECTORS)) await this.#awaitQuorum(name);
   }
 
