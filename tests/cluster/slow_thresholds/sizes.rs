@@ -40,18 +40,18 @@ fn import_sacct(cluster: &Cluster, rows: impl IntoIterator<Item = String>) -> Ou
 }
 
 #[test]
-#[ignore = "submits 501 jobs"]
-fn the_queues_page_has_500_rows() {
+#[ignore = "submits 101 jobs"]
+fn the_queues_page_has_100_rows() {
     let cluster = Cluster::start();
     let rows = |path| table_rows(&cluster.get(path), "id=\"waiting\"");
-    for _ in 0..500 {
+    for _ in 0..100 {
         cluster.submit(&["--hold"], "true");
     }
-    assert_eq!(rows("/queue"), 500);
+    assert_eq!(rows("/queue"), 100);
     assert!(!cluster.get("/queue").contains("rel=\"next\""));
     cluster.submit(&["--hold"], "true");
     assert!(cluster.get("/queue").contains("href=\"?waiting=2\" rel=\"next\""));
-    assert_eq!(["/queue", "/queue?waiting=2"].map(rows), [500, 1]);
+    assert_eq!(["/queue", "/queue?waiting=2"].map(rows), [100, 1]);
 }
 
 #[test]

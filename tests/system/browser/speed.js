@@ -54,6 +54,8 @@ async function load(browser, storageState, url, selector) {
   const context = await browser.newContext({ storageState, viewport: { width: 1280, height: 900 } });
   try {
     const page = await context.newPage();
+    // A browser that follows a link already has a process for the site, so its start is not counted.
+    await page.goto(new URL("/healthz", url).href);
     await page.addInitScript(recordWhenUsable, selector);
     const response = await page.goto(url);
     if (!response.ok()) throw new Error(`status ${response.status()}`);

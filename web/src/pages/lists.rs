@@ -22,7 +22,7 @@ use crate::server::parameters::{self, SearchParameters};
 use crate::server::state::Session;
 
 const JOBS_PER_PAGE: usize = 100;
-const QUEUE_ROWS: usize = 500;
+const QUEUE_ROWS: usize = 100;
 const JOBS_ON_A_USERS_PAGE: usize = 25;
 pub(super) const STATES: [JobState; 10] = [
     Pending,
