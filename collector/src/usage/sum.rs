@@ -115,7 +115,8 @@ impl UsageSum {
             cpu_seconds: known(self.used),
             cpu_seconds_wasted: known(self.wasted),
             cpu_seconds_deadlocked: known(self.deadlocked).filter(|seconds| *seconds > 0.0),
-            efficiency: known(self.used / (self.used + self.wasted)),
+            efficiency: known(self.used / (self.used + self.wasted))
+                .filter(|_| self.measured > 0.0),
             memory_byte_seconds_allocated: self.memory.round(),
             memory_peak_bytes: known(self.memory_peak).map(|_| self.memory_peak as u64),
             gpu_seconds_allocated: known(self.gpus).unwrap_or(0.0),
