@@ -12,13 +12,19 @@ use tokio::time::timeout;
 
 use super::QueryEngine;
 use crate::replication::peer_rpc::PeerCall;
-use crate::storage::latest::{LatestQuery, LatestReply};
+use crate::storage::latest::{LatestQuery, LatestReply, omits_exporter_series};
 
 /// The lists of keys that a caller has already received, by hash.
 #[derive(Default)]
 pub struct KeyLayouts(HashMap<u64, Arc<[SeriesKey]>>);
 
 impl QueryEngine {
+    /// Whether the cluster is so large that [`Self::readings`] leaves out node_exporter's series,
+    /// unless it is asked for one node or for certain metrics.
+    pub fn omits_exporter_series(&self) -> bool {
+        omits_exporter_series(self.mesh.settings().nodes.len())
+    }
+
     /// The latest readings of the nodes that report to any collector that answers within
     /// `max_wait`.
     pub async fn readings(

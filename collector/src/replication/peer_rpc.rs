@@ -119,7 +119,7 @@ fn list(store: &Store, cursor: Option<SegmentCursor>) -> Result<ChunkListing> {
     Ok(ChunkListing { extents, next, is_last: true })
 }
 
-fn answer(store: &Store, call: PeerCall) -> Result<Vec<u8>> {
+fn answer(store: &Store, call: PeerCall, cluster_nodes: usize) -> Result<Vec<u8>> {
     Ok(match call {
         PeerCall::Store(transfers) => codec::encode(&store.samples.store(&transfers)?),
         PeerCall::List(cursor) => codec::encode_compact(&list(store, cursor)?),
@@ -146,7 +146,9 @@ fn answer(store: &Store, call: PeerCall) -> Result<Vec<u8>> {
             let found = wanted.iter().map(|it| store.checkpoints.read(it.attempt, &it.node));
             codec::encode_compact(&fill_batch(found, |checkpoint| checkpoint.profile.len())?)
         }
-        PeerCall::Latest(query) => codec::encode_compact(&store.latest.answer(query)),
+        PeerCall::Latest(query) => {
+            codec::encode_compact(&store.latest.answer(query, cluster_nodes))
+        }
         PeerCall::Job(id) => codec::encode(&store.job(id)?),
         PeerCall::RemoteWriteCursors(receiver, since) => {
             codec::encode_compact(&store.remote_write_queues.cursors(&receiver, since))
@@ -157,10 +159,11 @@ fn answer(store: &Store, call: PeerCall) -> Result<Vec<u8>> {
 impl Replicas {
     /// Answers a call to [`Service::History`].
     pub async fn answer(&self, call: Bytes) -> Result<Vec<u8>, CallError> {
+        let cluster_nodes = self.mesh.settings().nodes.len();
         self.store
             .blocking(move |store| {
                 let call = codec::decode(&call).map_err(CallError::failed)?;
-                answer(store, call).map_err(CallError::failed)
+                answer(store, call, cluster_nodes).map_err(CallError::failed)
             })
             .await
     }

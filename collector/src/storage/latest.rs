@@ -16,6 +16,15 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 const MAX_AGE: Duration = Duration::from_millis(2500);
+const MAX_NODES_WITH_EXPORTER_SERIES: usize = 200;
+
+/// Whether a query for every metric of every node is answered without node_exporter's series.
+///
+/// Each node has thousands of them, and some of their labels are its own, so no two nodes share a
+/// list of keys. One scrape of a large cluster would take gigabytes, and time out.
+pub(crate) fn omits_exporter_series(cluster_nodes: usize) -> bool {
+    cluster_nodes > MAX_NODES_WITH_EXPORTER_SERIES
+}
 
 /// The series keys that a chunk has introduced so far.
 pub(crate) type Keys = Arc<Vec<Arc<SeriesKey>>>;
@@ -111,7 +120,9 @@ impl LatestSamples {
     pub(crate) fn answer(
         &self,
         LatestQuery { metrics, node: only, mut known_layouts }: LatestQuery,
+        cluster_nodes: usize,
     ) -> LatestReply {
+        let omits = metrics.is_none() && only.is_none() && omits_exporter_series(cluster_nodes);
         let mut nodes = self.nodes.lock();
         let mut answer = LatestReply::default();
         let asked = hash(&metrics);
@@ -122,7 +133,9 @@ impl LatestSamples {
             let select = || {
                 let is_wanted = |column: &usize| {
                     let key = &keys[*column];
+                    let is_omitted = omits && key.has_prometheus_name() && !key.is_external();
                     metrics.as_ref().is_none_or(|all| all.contains(&*key.metric))
+                        && !is_omitted
                         && !key.is_misweighted()
                 };
                 let columns: Vec<usize> = (0..keys.len()).filter(is_wanted).collect();
@@ -152,5 +165,35 @@ impl LatestSamples {
             ));
         }
         answer
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::telemetry::metric::MEMORY_USED;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_scrape_of_over_200_nodes_leaves_out_only_the_agents_exporter_series() {
+        let node: Name = "node-1".parse().unwrap();
+        let exported = SeriesKey { metric: "node_load1".into(), ..MEMORY_USED.of_node() };
+        let added = SeriesKey::external("node_added", Vec::new());
+        let keys = Arc::new([MEMORY_USED.of_node(), exported, added].map(Arc::new).to_vec());
+        let row = Row { clock_ms: 0, new_series: Vec::new(), values: &[Some(0); 3] };
+        let latest = LatestSamples::default();
+        latest.record(&node, &keys, &row);
+        let names = |metric: Option<&str>, node, cluster_nodes| {
+            let metrics = metric.map(|name| BTreeSet::from([name.to_owned()]));
+            let query = LatestQuery { metrics, node, known_layouts: HashSet::new() };
+            let (_, keys) = latest.answer(query, cluster_nodes).layouts.remove(0);
+            Vec::from_iter(keys.iter().map(|key| key.metric.to_string()))
+        };
+
+        let all = ["memory_used_bytes", "node_load1", "node_added"];
+        assert_eq!(names(None, None, 200), all);
+        assert_eq!(names(None, None, 201), ["memory_used_bytes", "node_added"]);
+        assert_eq!(names(None, Some(node), 201), all);
+        assert_eq!(names(Some("node_load1"), None, 201), ["node_load1"]);
     }
 }

@@ -18,6 +18,10 @@ use super::Api;
 use crate::auth::caller::Caller;
 
 const READINGS_TIMEOUT: Duration = Duration::from_secs(5);
+const EXPORTER_SERIES_OMITTED: figures::Family = (
+    "anthill_exporter_series_omitted",
+    "The cluster is too large for a scrape to have node_exporter's series; use remote write.",
+);
 
 fn one_if(holds: bool) -> Option<f64> {
     Some(u8::from(holds).into())
@@ -181,6 +185,9 @@ impl Api {
         if self.consensus.has_complete_copy() {
             add_allocations(&mut all, &self.node_views(caller));
             jobs = self.add_jobs(&mut all, caller);
+        }
+        if self.query_engine.omits_exporter_series() {
+            all.add(EXPORTER_SERIES_OMITTED, [], 1.0);
         }
         let nodes = self
             .query_engine
