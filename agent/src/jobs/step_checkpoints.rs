@@ -21,8 +21,9 @@ const TICK: Duration = Duration::from_secs(10);
 /// collectors' journals are slow to free the one that it replaces.
 const BYTES_PER_SECOND: u64 = 100;
 
-/// An attempt's latest checkpoint.
+/// An attempt's latest upload.
 struct Uploaded {
+    /// The progress of the latest checkpoint that was stored.
     progress: u64,
     next_due_at: Instant,
 }
@@ -31,7 +32,8 @@ fn pause_after(bytes: usize) -> Duration {
     Duration::from_secs(bytes as u64 / BYTES_PER_SECOND)
 }
 
-/// Uploads the attempt's steps, if one has started or ended since they made `progress`.
+/// Uploads the attempt's steps, if one has started or ended since they made `progress`. A refused
+/// upload delays the next too, since collectors refuse every one until all of them are upgraded.
 async fn upload(
     client: &CollectorClient,
     attempt: AttemptId,
@@ -43,11 +45,12 @@ async fn upload(
         return None;
     }
     let next_due_at = Instant::now() + pause_after(codec::encode(&steps).len());
-    let progress = steps.progress();
+    let (stored, progress) = (progress, steps.progress());
     let header = StreamHeader::StepCheckpoint { attempt, steps: steps.into() };
     let result = timeout(UPLOAD_TIMEOUT, client.request_once::<()>(header)).await;
     tracing::debug!(%attempt, progress, ?result, "uploaded steps");
-    matches!(result, Ok(Ok(()))).then_some(Uploaded { progress, next_due_at })
+    let progress = if matches!(result, Ok(Ok(()))) { progress } else { stored };
+    Some(Uploaded { progress, next_due_at })
 }
 
 pub(crate) async fn run(attempts: &Attempts, client: &CollectorClient) -> Infallible {
