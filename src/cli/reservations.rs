@@ -154,6 +154,9 @@ pub(crate) enum ReservationCommand {
         /// Include its later occurrences
         #[arg(long)]
         onward: bool,
+        /// Do not ask before stopping jobs; a script is never asked
+        #[arg(short, long)]
+        yes: bool,
     },
 }
 

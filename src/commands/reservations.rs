@@ -19,7 +19,7 @@ use anthill_protocol::units::{
     format_count, format_name, own_zone_name, parse_instant, parse_zone,
 };
 use anthill_protocol::{RandomId, User};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 use nix::unistd;
 
@@ -246,6 +246,28 @@ async fn list(
     print(&found, format)
 }
 
+/// Returns whether a person can answer a question. A script inherits its user's terminal, but only an
+/// interactive shell gives each command a process group of its own.
+fn is_typed_at_a_prompt() -> bool {
+    std::io::stdin().is_terminal()
+        && std::io::stderr().is_terminal()
+        && unistd::getpgrp() == unistd::getpid()
+}
+
+/// Asks before a release that would stop jobs, and fails unless the user agrees.
+fn confirm_release(one: &ReservationView) -> Result<()> {
+    let Some(jobs) = one.jobs.as_ref().filter(|jobs| !jobs.running.is_empty()) else {
+        return Ok(());
+    };
+    let count = format_count(jobs.running.len() as u64, "running job");
+    let ids = output::list(&jobs.running);
+    write!(std::io::stderr(), "Releasing {} stops {count}: {ids}. Release it? [y/N] ", one.id)?;
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "{} was not released", one.id);
+    Ok(())
+}
+
 async fn update(client: &Client, change: ReservationCommand, format: Format) -> Result<()> {
     let signed = |seconds: u64| seconds.min(i64::MAX as u64) as i64;
     let mut if_sequence = None;
@@ -279,7 +301,12 @@ async fn update(client: &Client, change: ReservationCommand, format: Format) -> 
         ReservationCommand::HandOver { of, user, onward } => {
             (of, ReservationUpdate::HandOver { to: known_user(&user)?, onward })
         }
-        ReservationCommand::Release { of, onward } => (of, ReservationUpdate::Release { onward }),
+        ReservationCommand::Release { of, onward, yes } => {
+            if !yes && is_typed_at_a_prompt() {
+                confirm_release(&client.request(Request::Reservation(of.id)).await?)?;
+            }
+            (of, ReservationUpdate::Release { onward })
+        }
     };
     let request =
         Request::Rebook { id: RandomId::generate(), reservation: of.id, change, if_sequence };

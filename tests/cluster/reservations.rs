@@ -1,6 +1,10 @@
 //! Booking reservations, and starting them on time. Tests with several users are in
 //! `reservation_enforcement`.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+
 use anthill_test_support::enrolled::EnrolledCluster;
 use anthill_test_support::harness::{
     Cluster, current_user_name, eventually, let_seconds_pass, now, number, refused, succeeded,
@@ -108,6 +112,36 @@ fn a_reservation_reminds_its_holder_stops_its_jobs_at_the_end_and_is_counted_onc
     let held = || number(&cluster.json(&["usage"])[0]["cpu_seconds_allocated"]);
     eventually("its 32 CPU-seconds are in the usage", || held() > 31.0);
     assert!(held() < 48.0, "{}", held());
+}
+
+#[test]
+fn a_release_that_stops_jobs_asks_a_person_and_not_a_script() {
+    let cluster = Cluster::start();
+    for (options, is_typed, answer, is_released) in [
+        ("", true, "\n", false),
+        ("", true, " Yes\n", true),
+        ("--yes", true, "no\n", true),
+        ("", false, "no\n", true),
+    ] {
+        let id = cluster.run("reserve --for 1h --cpus 1");
+        let job = cluster.submit(&["--reservation", &id], "sleep 600");
+        cluster.await_state(&job, "running");
+        let terminal = nix::pty::openpty(None, None).unwrap();
+        let mut keyboard = File::from(terminal.master);
+        keyboard.write_all(answer.as_bytes()).unwrap();
+        let mut release = cluster.command(&["reservation", "release", &id]);
+        release.args(options.split_whitespace());
+        release.stdin(terminal.slave.try_clone().unwrap()).stderr(terminal.slave);
+        if is_typed {
+            release.process_group(0);
+        }
+        assert_eq!(release.status().unwrap().success(), is_released, "{options} {answer:?}");
+        if !is_released {
+            assert_eq!(cluster.json(&["reservation", "show", &id])["state"], "active");
+            cluster.ok(&["reservation", "release", &id]);
+        }
+        cluster.finished(&job);
+    }
 }
 
 #[test]
