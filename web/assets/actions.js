@@ -55,6 +55,7 @@ async function send({ action = "", method = "POST", body = "{}", done = "Done.",
     const answer = await api(action, { method, body: method === "DELETE" ? undefined : { ...JSON.parse(body), ...fields } });
     const warnings = answer?.warnings ?? [];
     if (then) location.assign(then);
+    else if (answer?.unchanged) showOutcome("warning", sentence(answer.unchanged));
     else showOutcome(warnings.length > 0 ? "warning" : "fine", [done, ...warnings.map(sentence)].join(" "));
     return true;
   } catch (error) {

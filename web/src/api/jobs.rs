@@ -10,12 +10,16 @@ use anthill_protocol::job::choices::NodeRange;
 use anthill_protocol::job::placement::WorkloadClass;
 use anthill_protocol::job::resources::{Dependency, Resources, Signal};
 use anthill_protocol::job::steps::JobOrStep;
-use anthill_protocol::job::{JobSpec, Program};
-use anthill_protocol::rpc::request::{FromResponse, JobAction, Query, Request};
+use anthill_protocol::job::{JobSpec, JobState, Program};
+use anthill_protocol::rpc::request::{self, FromResponse, JobAction, Query, Request};
 use anthill_protocol::rpc::validation::PRIORITIES;
 use anthill_protocol::{JobId, Name, RandomId, units};
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_json::json;
 
 use super::{ApiBuilder, NoInput};
 use crate::server::error::HttpError;
@@ -248,6 +252,26 @@ pub(super) fn act(action: JobAction, id: &str) -> Result<Request, HttpError> {
     }
 }
 
+fn has_ended(job: &JobView) -> bool {
+    job.state.is_finished()
+}
+
+fn has_left_the_queue(job: &JobView) -> bool {
+    has_ended(job) || job.state != JobState::Pending && job.array.is_none()
+}
+
+/// Answers an action, and says so if the job was already past it. That is no error, because a job
+/// may start or end at any moment.
+fn acted(response: request::Response, is_too_late: fn(&JobView) -> bool) -> Response {
+    // An action on a step returns no jobs.
+    let before = Vec::<JobView>::from_response(response).unwrap_or_default();
+    let Some(JobView { id, state, .. }) = before.into_iter().find(is_too_late) else {
+        return StatusCode::ACCEPTED.into_response();
+    };
+    let why = format!("nothing was changed, because job {id}'s state is already {state}");
+    (StatusCode::ACCEPTED, Json(json!({"unchanged": why}))).into_response()
+}
+
 pub(super) fn routes(api: &mut ApiBuilder) {
     type Job = Box<JobView>;
     api.json_route::<_, Job>("POST /jobs", "Submit a job", submit);
@@ -282,21 +306,36 @@ pub(super) fn routes(api: &mut ApiBuilder) {
     api.text_route("GET /jobs/{id}/output", "The end of a job's log", |id, NoInput {}| {
         Ok(Request::Output(id.parse()?))
     });
-    api.command_route(
+    let accepted = json!({"202": {
+        "description": "The change has been committed. If it came too late to have an effect, a JSON body's `unchanged` says why",
+    }});
+    api.relay(
         "POST /jobs/{id}/cancel",
         "Stop a job or a step (such as 12.3), or take a job off the queue",
+        accepted.clone(),
         |id, NoInput {}| act(JobAction::Cancel, id),
+        |response| Ok(acted(response, has_ended)),
     );
-    api.command_route("POST /jobs/{id}/hold", "Keep a job from starting", |id, NoInput {}| {
-        act(JobAction::Hold, id)
-    });
-    api.command_route("POST /jobs/{id}/release", "Let a held job start", |id, NoInput {}| {
-        act(JobAction::Release, id)
-    });
-    api.command_route(
+    api.relay(
+        "POST /jobs/{id}/hold",
+        "Keep a job from starting",
+        accepted.clone(),
+        |id, NoInput {}| act(JobAction::Hold, id),
+        |response| Ok(acted(response, has_left_the_queue)),
+    );
+    api.relay(
+        "POST /jobs/{id}/release",
+        "Let a held job start",
+        accepted.clone(),
+        |id, NoInput {}| act(JobAction::Release, id),
+        |response| Ok(acted(response, has_ended)),
+    );
+    api.relay(
         "POST /jobs/{id}/requeue",
         "Stop a job, and put it back in the queue",
+        accepted,
         |id, NoInput {}| act(JobAction::Requeue, id),
+        |response| Ok(acted(response, has_ended)),
     );
     api.command_route(
         "POST /jobs/{id}/signal",

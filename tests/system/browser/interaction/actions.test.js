@@ -6,7 +6,7 @@ import { join } from "node:path";
 import { after, before, test } from "node:test";
 
 import { assertAccessible, assertFits, browse, button, INPUTS, shoot } from "../browsing.js";
-import { scratchCluster } from "../cluster.js";
+import { eventually, scratchCluster } from "../cluster.js";
 
 const HOSTILE = '"><img src=x onerror=alert(1)>';
 const { folder, anthill, json, submit } = scratchCluster();
@@ -23,6 +23,21 @@ after(() => anthill("down"));
 
 for (const [name, [device, press]] of Object.entries(INPUTS)) {
   const options = { ...device, expected: /status of 400/ };
+
+  test(`${name}: a hold that arrives after the job has started does not claim to have held it`, () => {
+    const ahead = submit("ahead", "sleep 600", "--cpus", "2");
+    const job = submit("next", "sleep 600", "--cpus", "2");
+    return visit(anthill("open", job, "--print"), async (page) => {
+      await page.route("**/hold", async (route) => {
+        anthill("cancel", ahead);
+        await eventually("the job runs", () => json("job", job).state === "running");
+        await route.continue();
+      });
+      await press(button(page, "Hold"));
+      await outcome(page, `Nothing was changed, because job ${job}'s state is already running.`);
+      anthill("cancel", job);
+    }, options);
+  });
 
   test(`${name}: a job is held, changed, released, requeued and cancelled`, () => {
     const ahead = submit("ahead", "sleep 600", "--cpus", "2");
