@@ -7,13 +7,13 @@ use anthill_protocol::api::view::JobView;
 use anthill_protocol::rpc::request::Request;
 use askama::Template;
 use axum::Extension;
-use axum::extract::{Path, RawQuery};
+use axum::extract::Path;
 use serde::Deserialize;
 
+use super::form::{FilterForm, FormPageResult};
 use super::stacks::StackSection;
-use super::{Frame, PageResult, format, render};
+use super::{Frame, format, render};
 use crate::charts::Chart;
-use crate::server::parameters;
 use crate::server::state::Session;
 
 type Figure = (&'static str, fn(&JobView) -> Option<f64>, fn(Option<f64>) -> String);
@@ -72,24 +72,41 @@ impl ComparisonPage {
     }
 }
 
-#[derive(Deserialize)]
+/// Takes the comparison's place when there is no job to compare with.
+#[derive(Template)]
+#[template(path = "comparison_form.html")]
+struct ComparisonFormPage {
+    frame: Frame,
+    id: JobId,
+    form: FilterForm,
+}
+
+#[derive(Default, Deserialize)]
 struct CompareParameters {
-    with: JobId,
     clock: Option<Clock>,
 }
 
 pub(super) async fn page(
     session: Extension<Session>,
     id: Path<String>,
-    RawQuery(query): RawQuery,
-) -> PageResult {
+    mut form: FilterForm,
+) -> FormPageResult {
     let id: JobId = id.parse()?;
-    let CompareParameters { with, clock } = parameters::read(query.as_deref())?;
-    let profile = |id| session.request::<Box<Profile>>(Request::Profile(id, None));
-    let (first, second) = tokio::try_join!(profile(id), profile(with))?;
-    let frame = session.frame(format!("Jobs {id} and {with}"), false);
+    let CompareParameters { clock } = form.read();
+    let with = form.typed("with").parse::<JobId>().map_err(|error| form.refuse(error));
+    // If `with` is not an id, the form has an error, and so sends no request.
+    let (first, second) = tokio::try_join!(
+        session.request::<Box<Profile>>(Request::Profile(id, None)),
+        form.request::<Box<Profile>>(&session, Request::Profile(with.unwrap_or(id), None)),
+    )?;
+    let Some(second) = second else {
+        let frame = session.frame(format!("Compare job {id}"), false);
+        return Ok((form.status(), render(ComparisonFormPage { frame, id, form })?));
+    };
+    let frame = session.frame(format!("Jobs {id} and {}", second.job.id), false);
     let charts = crate::charts::job::comparison([&first, &second]);
     let stack_section =
         StackSection::for_comparison(&session, [&first.job, &second.job], clock).await?;
-    render(ComparisonPage { frame, jobs: [first.job, second.job], stack_section, charts })
+    let page = ComparisonPage { frame, jobs: [first.job, second.job], stack_section, charts };
+    Ok((form.status(), render(page)?))
 }

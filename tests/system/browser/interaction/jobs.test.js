@@ -80,6 +80,25 @@ for (const [name, device] of Object.entries(DEVICES)) {
       await shoot(page, `comparison-${name}`);
     }, device));
 
+  test(`on a ${name}, a job that cannot be compared with stays in its form, beside the reason`, () =>
+    visit(anthill("open", other, "--print"), async (page) => {
+      const field = page.getByLabel("Compare with job");
+      const compare = async (typed) => {
+        await field.fill(typed);
+        await Promise.all([page.waitForEvent("load"), field.press("Enter")]);
+      };
+      for (const typed of ["9999", "the last one"]) {
+        await compare(typed);
+        await page.locator("#form-errors", { hasText: typed }).waitFor();
+        assert.equal(await field.inputValue(), typed);
+      }
+      await assertAccessible(page);
+      await assertFits(page);
+      await shoot(page, `comparison-refused-${name}`);
+      await compare(` ${idle} `);
+      await page.locator("#comparison").waitFor();
+    }, { ...device, expected: /status of 400/ }));
+
   test(`on a ${name}, close marks keep their labels, and a stack ends with its samples`, () =>
     visit(anthill("open", solver, "--print"), async (page) => {
       const labels = await Promise.all(MARKS.map((label) => page.locator("#chart-timeline").getByText(label).boundingBox()));
