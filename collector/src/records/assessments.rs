@@ -3,7 +3,7 @@
 use anthill_protocol::JobId;
 use anthill_protocol::api::profile::FindingLabel;
 use anthill_protocol::job::JobRecord;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::Records;
 use crate::error::Result;
@@ -15,6 +15,25 @@ use crate::storage::store::Store;
 /// them, however long the backlog is.
 const MAX_EXAMINED_JOBS: usize = 2000;
 const MAX_AWAITED_JOBS: usize = 100;
+/// How long after a job's end any collector may assess it.
+const TAKEOVER_DELAY: SignedDuration = SignedDuration::from_mins(10);
+
+/// Chooses this collector's own jobs, or if it has none, the others' overdue jobs. The collector
+/// that is responsible for a job does not know that it waits if release 0.1 indexed its summary.
+pub(crate) fn share_of(
+    waiting: Vec<JobRecord>,
+    is_own: impl Fn(&JobRecord) -> bool,
+    now: Timestamp,
+) -> Vec<JobRecord> {
+    let (own, mut others): (Vec<_>, Vec<_>) = waiting.into_iter().partition(is_own);
+    if !own.is_empty() {
+        return own;
+    }
+    others.retain(|job| job.ended_at.is_some_and(|end| now.duration_since(end) >= TAKEOVER_DELAY));
+    // In a random order, two collectors seldom assess the same job.
+    fastrand::shuffle(&mut others);
+    others
+}
 
 impl Store {
     /// The records of the jobs that lack a current assessment. Others are taken off the list.
@@ -43,9 +62,9 @@ impl Records {
         if !self.replicas.are_all_upgraded() {
             return Ok(Vec::new());
         }
-        let mut jobs = self.store.blocking(Store::unassessed_jobs).await?;
-        jobs.retain(|job| self.replicas.is_responsible_for(&job.shares[0].node));
-        Ok(jobs)
+        let waiting = self.store.blocking(Store::unassessed_jobs).await?;
+        let is_own = |job: &JobRecord| self.replicas.is_responsible_for(&job.shares[0].node);
+        Ok(share_of(waiting, is_own, Timestamp::now()))
     }
 
     /// Repair copies the assessments to the other collectors.

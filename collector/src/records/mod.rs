@@ -3,7 +3,7 @@
 
 mod alerts;
 mod array_tasks;
-mod assessments;
+pub(crate) mod assessments;
 pub(crate) mod job_blobs;
 pub(crate) mod owners;
 pub(crate) mod stack_profiles;

@@ -7,6 +7,7 @@ use jiff::SignedDuration;
 use super::profiles::input;
 use super::usage::ended;
 use super::*;
+use crate::records::assessments::share_of;
 
 /// A job that held two CPUs from second 20 to second 420, and kept both busy.
 fn busy(number: u64) -> JobRecord {
@@ -164,6 +165,19 @@ fn a_job_is_assessed_once_and_only_after_its_summary() {
     assert_eq!((&assessed.command, &assessed.code), (&None, &None));
     collector.store_assessments(vec![assessed]);
     assert_eq!(due(), 0);
+}
+
+#[test]
+fn an_idle_collector_assesses_anothers_job_10_minutes_after_its_end() {
+    let end = busy(1).ended_at.unwrap();
+    let chosen = |own: u64, seconds| {
+        let now = end + SignedDuration::from_secs(seconds);
+        let jobs = share_of(vec![busy(1), busy(2)], |job| job.id.number() == own, now);
+        let mut numbers = Vec::from_iter(jobs.iter().map(|job| job.id.number()));
+        numbers.sort_unstable();
+        numbers
+    };
+    assert_eq!([chosen(3, 599), chosen(3, 600), chosen(2, 600)], [vec![], vec![1, 2], vec![2]]);
 }
 
 #[test]

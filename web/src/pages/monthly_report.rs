@@ -37,13 +37,13 @@ const TABLES: [(&str, &str, Groupings, UsageOrder); 7] = [
     ("Users", "", Groupings(Grouping::User, None), UsageOrder::Allocated),
     (
         "Applications",
-        "A job counts under the command that used most of its CPU time.",
+        "A job counts under the command that used most of its CPU time, or as (unknown) if none was seen.",
         Groupings(Grouping::Application, None),
         UsageOrder::Allocated,
     ),
     (
         "Waste by finding",
-        "A job counts under its main finding.",
+        "A job counts under its main finding, as (none) if it has none, or as (unknown) if it was not assessed.",
         Groupings(Grouping::Finding, None),
         UsageOrder::Wasted,
     ),
