@@ -41,7 +41,7 @@ pub struct History {
     pub profiles: Arc<Profiles>,
     pub usage: Arc<UsageReporter>,
     pub remote_writer: Arc<RemoteWriter>,
-    repairer: Arc<Repairer>,
+    pub repairer: Arc<Repairer>,
     maintenance: Arc<Maintenance>,
 }
 

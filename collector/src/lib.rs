@@ -51,6 +51,7 @@ pub use records::stack_profiles::FinalStacks;
 pub use remote_write::RemoteWriter;
 pub use replication::Replicas;
 pub use replication::backup_stream::BackupPiece;
+pub use replication::repair::Repairer;
 pub use storage::assessment::{AssessedFinding, Assessment, CodeUse};
 pub use storage::store::Store;
 pub use usage::{LiveUsage, UsageReporter};

@@ -251,6 +251,7 @@ impl Bridge {
         });
         let digests = Arc::new(WeeklyDigests {
             mesh: mesh.clone(),
+            repairer: history.repairer.clone(),
             consensus: consensus.clone(),
             history: history.records.clone(),
             usage_reporter: history.usage.clone(),

@@ -45,7 +45,7 @@ type BookmarkValidity = (u32, Option<RandomId>);
 type Rounds = BTreeMap<(RepairKind, Name), (BookmarkValidity, Instant)>;
 
 /// Pulls from peers what this collector lacks.
-pub(crate) struct Repairer {
+pub struct Repairer {
     pub(crate) store: Arc<Store>,
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) replicas: Arc<Replicas>,
@@ -125,7 +125,7 @@ impl Repairer {
     }
 
     /// Whether this process has read the journal of each reachable peer to its end.
-    pub(crate) fn has_read_journals(&self) -> bool {
+    pub fn has_read_journals(&self) -> bool {
         let peers = self.mesh.reachable();
         let rounds = self.rounds.lock();
         let is_alone = peers.is_empty() && self.mesh.has_peers();

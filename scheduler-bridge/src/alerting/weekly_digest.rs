@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_collector::{LiveUsage, Records, UsageReporter};
+use anthill_collector::{LiveUsage, Records, Repairer, UsageReporter};
 use anthill_consensus::raft::Consensus;
 use anthill_plugins::LocalPlugins;
 use anthill_protocol::alert::{Alert, JobOwner, WEEKLY_DIGEST, is_valid_recipient};
@@ -40,6 +40,7 @@ const MAX_WASTEFUL_JOBS: usize = 3;
 
 pub(crate) struct WeeklyDigests {
     pub(crate) mesh: Arc<Mesh>,
+    pub(crate) repairer: Arc<Repairer>,
     pub(crate) consensus: Arc<Consensus>,
     pub(crate) history: Arc<Records>,
     pub(crate) usage_reporter: Arc<UsageReporter>,
@@ -74,11 +75,13 @@ impl WeeklyDigests {
     }
 
     /// Without a quorum, a collector on the other side of a partition may be sending the digests.
+    /// A collector that was away must first copy the journal, which shows the digests that were sent.
     fn is_in_charge(&self) -> bool {
         let own = self.mesh.reports().remove(self.mesh.own_name());
         own.is_some_and(|report| report.runs_reactions)
             && self.consensus.leader().is_some()
             && self.consensus.has_complete_copy()
+            && self.repairer.has_read_journals()
     }
 
     /// Creates the digests that are due, for as long as this collector runs the reactions.
