@@ -34,6 +34,7 @@ mod steps;
 mod submit;
 mod top;
 mod update;
+mod upgrade_check;
 mod usage;
 mod web_access;
 

@@ -13,9 +13,10 @@ use anthill_protocol::ids::hosts;
 use anthill_protocol::job::time_sharing::TimeSharing;
 use anthill_protocol::rpc::request::{AdminRequest, Request};
 use anthill_protocol::units::{format_count, format_duration, format_size};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::upgrade_check::require_upgraded_daemons;
 use crate::cli::rules::{Edit, PolicyOptions, ReservationPolicyOptions, RulesCommand};
 
 const USAGE_COLUMNS: &str = "shares max_jobs max_cpus max_gpus max_queued jobs cpus gpus queued decayed_cpu_seconds \
@@ -100,8 +101,6 @@ pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client
     super::admin::send_admin_request(client, AdminRequest::Rule(rule_change)).await.map(drop)
 }
 
-/// A daemon of the first release silently drops the settings that it does not know. Such a daemon
-/// cannot read a request for the budgets, so that request shows whether one would handle the change.
 async fn refuse_if_it_would_be_dropped(client: &Client, change: &RuleChange) -> Result<()> {
     let is_newer = match change {
         RuleChange::Account(_, Some(account)) => account.has_newer_settings(),
@@ -109,10 +108,7 @@ async fn refuse_if_it_would_be_dropped(client: &Client, change: &RuleChange) -> 
         _ => false,
     };
     if is_newer {
-        let answer = client.request::<Vec<BudgetView>>(Request::Budgets).await;
-        answer.context(
-            "this setting needs this machine's daemon and the collectors to be upgraded",
-        )?;
+        require_upgraded_daemons(client, "this setting").await?;
     }
     Ok(())
 }
