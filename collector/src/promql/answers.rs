@@ -149,6 +149,7 @@ impl ClusterSource {
         let everything = [r#"{__name__!=""}"#.to_owned()];
         let texts = if search.selectors.is_empty() { &everything } else { &search.selectors[..] };
         for text in texts {
+            self.time_left()?;
             self.search(&Query::parse(text)?.into_selector()?, &(start_ms..end_ms + 1), found)?;
         }
         Ok(())

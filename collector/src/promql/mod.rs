@@ -3,9 +3,11 @@
 //! - `answers` answers each question of the HTTP API from a `source`.
 //! - The source reads the series that agents have `sampled`, and joins their blocks into `samples`.
 //!   It works out those of the `queue` from the job index, at the query's `steps`.
+//! - `precision` says when overviews or rollups make an answer inexact.
 //! - `timeline` gives the cluster's load over time, and `totals` precomputes its sums over nodes.
 
 mod answers;
+mod precision;
 mod queue;
 pub(crate) mod sampled;
 mod samples;
@@ -120,6 +122,7 @@ impl PromqlEngine {
             }),
             figures: Default::default(),
             warnings: Default::default(),
+            stalled_peers: Default::default(),
         };
         let evaluation = async {
             let turn = self.turns.clone().acquire_owned().await;

@@ -68,7 +68,7 @@ pub(super) fn is_visible(viewer: Option<&Viewer>, index: &IndexedJobs, job: &Ind
 }
 
 /// Every job, but not the records of reservations.
-fn queued_jobs(index: &IndexedJobs) -> impl Iterator<Item = &IndexedJob> {
+pub(super) fn queued_jobs(index: &IndexedJobs) -> impl Iterator<Item = &IndexedJob> {
     index.jobs.range(..JobId::reservation(0)).map(|(_, job)| &**job)
 }
 
@@ -94,7 +94,11 @@ impl ClusterSource {
         })
     }
 
+    /// A hidden job has no nodes. Otherwise, a warning about one of them would show where it ran.
     pub(super) fn nodes_of(&self, id: JobId) -> Result<HashSet<String>, Error> {
+        if !self.may_see(id)? {
+            return Ok(HashSet::new());
+        }
         self.with_index(|index| {
             let parts = index.jobs.get(&id).into_iter().flat_map(|job| job.parts.iter());
             parts.map(|part| index.names.text(part.node).to_owned()).collect()

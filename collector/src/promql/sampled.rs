@@ -9,8 +9,10 @@ use anthill_formats::prometheus::write;
 use anthill_promql::{Error, Labels, METRIC_NAME, Selection, Selector, Sink, Statistic};
 use anthill_protocol::telemetry::metric::SeriesKey;
 use anthill_protocol::{JobId, Name};
+use anthill_transport::mesh::CallError;
 use parking_lot::Mutex;
 
+use super::precision;
 use super::samples::{BUCKET_MS, NodeRows, STALE_AFTER_MS, SeriesBuffer};
 use super::source::{ClusterSource, LOOKBACK_MS, up_labels};
 use super::steps::StepTimes;
@@ -21,8 +23,9 @@ use crate::replication::peer_rpc::PeerCall;
 use crate::storage::column_request::{
     ColumnRequest, DecodedBlocks, MAX_DECODED_BYTES, NodeRequest,
 };
-use crate::storage::decoded_block::{BlockKind, ColumnFilter, RollupFigure};
+use crate::storage::decoded_block::{ColumnFilter, RollupFigure};
 use crate::storage::overviews::shard_of;
+use crate::storage::segment::Resolution;
 
 /// The most chunks that a selector reads, counted as one for each node and five minutes. Above
 /// this, it reads overviews.
@@ -32,8 +35,6 @@ const MAX_CHUNKS_TO_SEARCH: i64 = 2000;
 /// How much larger a batch of nodes may be than the one before.
 const BATCH_GROWTH: usize = 32;
 
-const THINNED: &str = "the range is too long to read every sample, or its samples have expired, so \
-    the result comes from samples five minutes apart";
 const NO_TOTALS: &str = "only rollups remain for some of this range, and they have no counters' \
     totals, so these count from the start of the range; their rates are right";
 
@@ -96,7 +97,8 @@ impl ClusterSource {
         let Selection { selector, ref times_ms, step_ms, window_ms, statistic } = *selection;
         let nodes = self.nodes_for(selector)?;
         let times_ms = *times_ms.start()..times_ms.end().saturating_add(1);
-        let needs_only_edges = matches!(statistic, Statistic::Last | Statistic::Increase);
+        let needs_only_edges =
+            matches!(statistic, Statistic::Current | Statistic::Last | Statistic::Increase);
         let has_long_steps = step_ms >= BUCKET_MS
             && times_ms.end - times_ms.start > window_ms + BUCKET_MS
             && window_ms >= BUCKET_MS;
@@ -120,12 +122,20 @@ impl ClusterSource {
         let settings = queries.mesh.settings();
         let mut silent = Vec::new();
         for peer in settings.collectors.keys().filter(|name| *name != queries.mesh.own_name()) {
+            if self.stalled_peers.lock().contains(peer) {
+                silent.push(peer);
+                continue;
+            }
             for (node, blocks) in request.nodes.iter_mut().zip(&*blocks) {
                 node.have = blocks.iter().map(|block| (block.id, block.frames)).collect();
             }
             let call = PeerCall::Columns(request.clone());
             let answer = queries.read_from::<Vec<DecodedBlocks>>(peer, &call);
-            let Ok(answer) = self.runtime.block_on(answer) else {
+            let answer = self.runtime.block_on(answer);
+            if matches!(answer, Err(HistoryError::Peer(CallError::Silent(_)))) {
+                self.stalled_peers.lock().insert(peer.clone());
+            }
+            let Ok(answer) = answer else {
                 silent.push(peer);
                 continue;
             };
@@ -250,24 +260,24 @@ impl ClusterSource {
                 uses_overviews: plan.uses_overviews,
             };
             self.for_each_node(&search, |_, rows, _| {
-                let found =
-                    Vec::from_iter(rows.series().iter().map(|it| write::name(&it[0].1.key)));
-                names.lock().extend(found.into_iter().flatten());
+                let mut found = Vec::new();
+                for key in rows.series().iter().map(|parts| &parts[0].1.key) {
+                    if key.job.map_or(Ok(true), |job| self.may_see(job))? {
+                        found.extend(write::name(key));
+                    }
+                }
+                names.lock().extend(found);
                 Ok(())
             })?;
             let names = names.into_inner().into_iter();
             plan.filter.names =
                 Some(names.filter(|it| selector.accepts(METRIC_NAME, it)).collect());
         }
-        let is_exact_when_thinned = match selection.statistic {
-            Statistic::Last | Statistic::Increase => {
-                selection.step_ms >= BUCKET_MS || selection.window_ms > BUCKET_MS
-            }
-            _ => false,
-        };
+        let has_jobs = plan.filter.names.iter().flatten().any(|it| it.starts_with("anthill_job_"));
         self.for_each_node(&plan, |node, rows, buffer| {
-            if !is_exact_when_thinned && rows.has(BlockKind::Overview) {
-                self.warn(THINNED);
+            let of_jobs = precision::of_jobs(selection, rows).filter(|_| has_jobs);
+            if let Some(warning) = precision::of_rows(selection, rows).or(of_jobs) {
+                self.warn(warning);
             }
             let is_open = self.is_still_sending(node, rows);
             for parts in rows.series() {
@@ -293,14 +303,21 @@ impl ClusterSource {
         let no_columns = ColumnFilter { names: Some(BTreeSet::new()), ..ColumnFilter::default() };
         let mut plan = self.plan(selection, no_columns)?;
         plan.times_ms.start = plan.times_ms.start.saturating_sub(STALE_AFTER_MS);
+        // Nothing is known of the time whose samples and rollups have both expired.
+        let [samples_end, rollups_end] = [Resolution::Raw, Resolution::Rollup]
+            .map(|resolution| self.engine.store.watermarks.get(resolution));
+        let known_from_ms = samples_end.min(rollups_end).saturating_mul(1000);
         self.for_each_node(&plan, |node, rows, _| {
+            if let Some(warning) = precision::of_rows(selection, rows) {
+                self.warn(warning);
+            }
             let mut uptime = rows.uptime();
             if let Some(last) = uptime.last_mut().filter(|_| self.is_still_sending(node, rows)) {
                 last.end = i64::MAX;
             }
             let first_ms = uptime.first().map_or(i64::MAX, |first| first.start);
             let exists = match self.cluster.nodes.get(node) {
-                Some(offer) => offer.joined_ms.min(first_ms)..i64::MAX,
+                Some(offer) => offer.joined_ms.max(known_from_ms).min(first_ms)..i64::MAX,
                 None => first_ms..uptime.last().map_or(0, |last| last.end),
             };
             let changes =

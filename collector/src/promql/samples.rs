@@ -232,7 +232,8 @@ impl SeriesBuffer {
                 if kind != BlockKind::Chunk {
                     let added = if is_plain { piece.rows.end - row } else { 1 };
                     self.counts.resize(self.values.len() - added, 1.0);
-                    self.counts.resize(self.values.len(), BUCKET_SECONDS as f64);
+                    let count = BUCKET_SECONDS / column.key.interval_seconds();
+                    self.counts.resize(self.values.len(), count as f64);
                 }
                 if is_plain {
                     return;
@@ -267,15 +268,14 @@ impl SeriesBuffer {
     }
 
     /// Shifts the running sums from `start` on, so that they lead up to the real total that follows
-    /// them. Otherwise the step to that total would look like a burst, or like a reset.
+    /// them. Otherwise the step to that total would look like a burst. If the total is the smaller,
+    /// the counter was reset, so the sums from before it can have begun stay as they are.
     fn anchor(&mut self, start: usize, total: f64) {
         /// Rollups hold about seven digits, so a sum may be slightly too high without a reset.
         const TOLERANCE: f64 = 1e-5;
-        if total < self.total * (1.0 - TOLERANCE) {
-            return;
-        }
-        let shift = (total - self.total).max(0.0);
-        for value in self.values[start..].iter_mut().filter(|value| !value.is_nan()) {
+        let was_reset = total < self.total * (1.0 - TOLERANCE);
+        let shift = if was_reset { total - self.total } else { (total - self.total).max(0.0) };
+        for value in self.values[start..].iter_mut().filter(|value| **value + shift >= 0.0) {
             *value = (*value + shift).min(total);
         }
     }

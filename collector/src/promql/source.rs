@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anthill_formats::prometheus::figures::{self, Family, Figures};
 use anthill_formats::prometheus::write;
 use anthill_promql::{Error, Labels, METRIC_NAME, Samples, Selection, Selector, Sink, Source};
+use anthill_protocol::Name;
 use anthill_protocol::api::promql::MetricMetadata;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -48,6 +49,8 @@ pub(super) struct ClusterSource {
     pub(super) fetch_figures: Box<dyn Fn() -> Figures + Send + Sync>,
     pub(super) figures: OnceLock<Figures>,
     pub(super) warnings: Mutex<BTreeSet<String>>,
+    /// The collectors that have kept this query waiting in vain. They are not asked again.
+    pub(super) stalled_peers: Mutex<BTreeSet<Name>>,
 }
 
 /// Takes a series that a search has found, with a way to describe its metric.
@@ -136,7 +139,7 @@ impl ClusterSource {
     }
 }
 
-pub(super) fn up_labels(node: &anthill_protocol::Name) -> Labels {
+pub(super) fn up_labels(node: &Name) -> Labels {
     write::target_labels(node).into_iter().chain([(METRIC_NAME, figures::UP.0)]).collect()
 }
 

@@ -4,8 +4,6 @@ use std::ops::Range;
 
 use anthill_promql::{Error, Labels, STALE, Samples, Selection, Selector, Sink, Statistic};
 
-use super::source::LOOKBACK_MS;
-
 /// The interval between samples when a query reads whole windows, as if Prometheus had scraped them.
 const SAMPLE_INTERVAL_MS: i64 = 15_000;
 /// A longer range has its samples further apart.
@@ -19,20 +17,20 @@ pub(super) struct StepTimes {
 }
 
 impl StepTimes {
-    /// Only the query's own steps for a plain selector, and otherwise regular samples.
+    /// Regular samples, or only the query's own steps for a plain selector, and for windows so short
+    /// that regular samples would miss them.
     pub(super) fn new(selection: &Selection, now_ms: i64) -> Self {
         let first_ms = *selection.times_ms.start();
         let last_ms = *selection.times_ms.end();
         let steps_ms = (last_ms - first_ms - selection.window_ms + 1).max(0);
         let step_ms = selection.step_ms.max(1);
-        let is_plain = selection.statistic == Statistic::Last
-            && selection.window_ms <= LOOKBACK_MS
+        let regular_ms = SAMPLE_INTERVAL_MS.max((last_ms - first_ms) / MAX_SAMPLES);
+        let is_plain = (selection.statistic == Statistic::Current
+            || selection.window_ms < regular_ms)
             && steps_ms / step_ms <= MAX_SAMPLES;
         let (span_ms, interval_ms) = match is_plain {
             true => (steps_ms, step_ms),
-            false => {
-                (last_ms - first_ms, SAMPLE_INTERVAL_MS.max((last_ms - first_ms) / MAX_SAMPLES))
-            }
+            false => (last_ms - first_ms, regular_ms),
         };
         let all = (0..=span_ms / interval_ms).rev().map(|back| last_ms - back * interval_ms);
         // The future is not known, so the last sample is of the present.

@@ -11,7 +11,7 @@ use anthill_protocol::telemetry::rounding::rounded;
 use anthill_protocol::telemetry::tally::{Reading, Tally};
 use jiff::Timestamp;
 
-use super::queue::{Phase, for_each_phase, held, is_visible};
+use super::queue::{Phase, for_each_phase, held, is_visible, queued_jobs};
 use super::totals::{FIGURES, Point};
 use super::{ClusterFacts, PromqlEngine};
 use crate::storage::catalog::HOUR;
@@ -113,8 +113,7 @@ fn from_jobs(index: &IndexedJobs, cluster: &ClusterFacts, intervals: Intervals) 
     let mut offered: [Occupancy; 3] = std::array::from_fn(new);
     let mut jobs: [Occupancy; 3] = std::array::from_fn(new);
     let mut waits = vec![Tally::EMPTY; intervals.count()];
-    let overlaps = index.jobs.iter().filter(|(_, job)| job.ended_ms > intervals.from_ms);
-    for (id, job) in overlaps {
+    for job in queued_jobs(index).filter(|job| job.ended_ms > intervals.from_ms) {
         for part in job.parts.iter() {
             // The index does not say when past suspensions were, so they are spread over the run.
             let run_ms = held(job, part).end.min(intervals.to_ms.max(part.start_ms + 1));
@@ -124,7 +123,7 @@ fn from_jobs(index: &IndexedJobs, cluster: &ClusterFacts, intervals: Intervals) 
             allocated[1].add(&(part.start_ms..part.end_ms), job.gpus.into());
             allocated[2].add(&(part.start_ms..part.end_ms), part.memory_bytes);
         }
-        if id.is_reservation() || !is_visible(cluster.viewer.as_ref(), index, job) {
+        if !is_visible(cluster.viewer.as_ref(), index, job) {
             continue;
         }
         for_each_phase(job, |phase, period| jobs[phase as usize].add(&period, 1.0));

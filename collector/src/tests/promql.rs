@@ -8,7 +8,7 @@ use anthill_protocol::api::search::Viewer;
 use super::*;
 use crate::promql::sampled::MAX_CHUNKS;
 use crate::storage::overviews::DAY;
-use crate::storage::segment::Resolution::Raw;
+use crate::storage::segment::Resolution::{Raw, Rollup};
 
 const CPU: &str = "anthill_node_cpu_used_seconds_total";
 const LOAD: &str = "anthill_node_load1";
@@ -188,15 +188,76 @@ fn expired_samples_answer_from_overviews_or_else_from_rollups() {
 }
 
 #[test]
+fn a_reset_among_rollups_makes_no_burst_where_the_samples_begin() {
+    let lone = LoneCollector::new();
+    let restarted = |n| two_busy_cores(if n < 3000 { n } else { n - 3000 });
+    lone.store(&frames(0..3 * 3600, restarted));
+    lone.seal(Duration::ZERO);
+    let samples_start = HOUR_START + 7200;
+    lone.history.store.expire([*T0 + samples_start, 0], u64::MAX).unwrap();
+    let rolled_up = lone.copy(&["segments", "rollups"]);
+    rolled_up.history.store.watermarks.raise(Raw, *T0 + samples_start).unwrap();
+    let rates = rolled_up.points(&format!("rate({CPU}[15m])"), [1000, 9000], 100);
+    assert_eq!(rates.len(), 81);
+    assert!(rates.iter().all(|(_, cores)| (0.5..2.1).contains(cores)), "{rates:?}");
+}
+
+#[test]
+fn an_inexact_answer_has_a_warning_that_tells_nothing_of_hidden_jobs() {
+    let lone = with_three_hours();
+    lone.record(vec![job(1, JobState::Completed)]);
+    lone.history.store.expire([*T0 + HOUR_START + 7200, 0], u64::MAX).unwrap();
+    let time_ms = Some((*T0 + HOUR_START + 3600) * 1000);
+    let warning = |viewer, query: &str| {
+        lone.ask(viewer, PromqlQuestion::Instant { query: query.into(), time_ms }).warnings.concat()
+    };
+    for exact in [LOAD, "anthill_job_threads", "max_over_time(anthill_job_threads[1h])"] {
+        assert_eq!(warning(None, exact), "", "{exact}");
+    }
+    assert!(warning(None, &format!("quantile_over_time(0.9, {LOAD}[1h])")).contains("rollups"));
+    assert!(warning(None, "min_over_time(up[400d])").contains("five minutes apart"));
+    let of_job = "increase(anthill_job_cpu_used_seconds_total{job_id='1'}[1h])";
+    assert!(warning(Some("u1"), of_job).contains("short jobs"));
+    assert_eq!(warning(Some("u2"), of_job), "");
+}
+
+#[test]
+fn a_node_is_not_down_for_the_time_whose_history_has_expired() {
+    let lone = LoneCollector::new();
+    let start = HOUR_START + 3600;
+    lone.store(&frames(start..start + 100, counting));
+    let up = || lone.points("up", [start - 1800, start + 50], 1850);
+    assert_eq!(up(), [(start - 1800, 0.0), (start + 50, 1.0)]);
+    for resolution in [Raw, Rollup] {
+        lone.history.store.watermarks.raise(resolution, *T0 + start).unwrap();
+    }
+    assert_eq!(up(), [(start + 50, 1.0)]);
+}
+
+#[test]
+fn a_window_over_the_queue_has_the_jobs_that_ended_in_it_however_long_the_range() {
+    let lone = LoneCollector::new();
+    lone.record(vec![job(1, JobState::Completed)]);
+    assert_eq!(lone.points("last_over_time(anthill_job_info[5m])", [100, 100], 1), [(100, 1.0)]);
+    let days = [100 - 60 * DAY, 100];
+    assert_eq!(
+        lone.points("max_over_time(anthill_jobs{state='pending'}[1m])", days, DAY).len(),
+        61
+    );
+}
+
+#[test]
 fn the_timeline_has_what_jobs_held_and_waited_and_what_nodes_used() {
     let lone = with_three_hours();
     let start = HOUR_START as f64;
-    lone.record(vec![JobRecord {
+    let ran = JobRecord {
         submitted_at: at(start + 300.0).unwrap(),
         started_at: at(start + 450.0),
         ended_at: at(start + 900.0),
         ..job(1, JobState::Completed)
-    }]);
+    };
+    // The reservation that the job ran in must not count its CPU a second time.
+    lone.record(vec![JobRecord { id: JobId::reservation(1), ..ran.clone() }, ran]);
     let timeline = |seconds: f64, viewer| {
         let period = at(start).unwrap()..at(start + seconds).unwrap();
         lone.runtime.block_on(lone.history.promql.timeline(period, facts(viewer))).unwrap()

@@ -41,7 +41,9 @@ pub struct Selection<'a> {
 /// samples that the rollup replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Statistic {
-    /// Only the last sample matters, as in a plain selector.
+    /// Only the value at the window's end matters, as in a plain selector.
+    Current,
+    /// Only the last sample matters, even if the series has ended since.
     Last,
     /// A counter's running total matters.
     Increase,

@@ -72,10 +72,14 @@ impl Rows {
                     Some(value);
             }
         }
+        // A query keeps one of the collectors' blocks that have the same id. Collectors can lack
+        // different rows, so the id depends on all of them.
+        let hash = |hash: u64, &second: &i64| hash.wrapping_mul(1_000_003) ^ second as u64;
+        let incarnation = RandomId(seconds.iter().fold(0, hash));
         let extent = Extent {
             resolution: Resolution::Raw,
             node: node.clone(),
-            chunk: ChunkId { incarnation: RandomId(0), first: seconds[0] as u64 },
+            chunk: ChunkId { incarnation, first: seconds[0] as u64 },
             frames: seconds.len() as u32,
             seconds: seconds[0]..seconds[seconds.len() - 1] + 1,
         };
@@ -231,6 +235,21 @@ mod tests {
         assert_eq!(kept(&[297, 298, 301, 302]), [298]);
         assert_eq!(kept(&[210, 270]), [270]);
         assert!(kept(&[298, 299]).is_empty());
+    }
+
+    #[test]
+    fn copies_that_lack_different_rows_have_different_ids() {
+        let id = |seconds: [i64; 3]| {
+            let mut rows = Rows::default();
+            let series = vec![(CPU_USED.of_node(), vec![Some(1); 3])];
+            rows.add(
+                Columns { seconds: seconds.into(), clocks_ms: Vec::new(), series },
+                &[0, 1, 2],
+            );
+            rows.blocks(&"n1".parse().unwrap())[0].0.chunk
+        };
+        assert_eq!(id([0, 300, 900]), id([0, 300, 900]));
+        assert_ne!(id([0, 300, 900]), id([0, 600, 900]));
     }
 
     #[test]

@@ -39,7 +39,8 @@ pub(super) fn counter_resets(values: &[f64]) -> Vec<usize> {
 impl RangeFunction {
     pub(super) fn statistic(self) -> Statistic {
         match self {
-            Self::Current | Self::CurrentTime | Self::Last | Self::Present => Statistic::Last,
+            Self::Current | Self::CurrentTime => Statistic::Current,
+            Self::Last | Self::Present => Statistic::Last,
             Self::Rate | Self::Increase | Self::InstantRate | Self::Resets => Statistic::Increase,
             Self::Minimum => Statistic::Minimum,
             Self::Maximum => Statistic::Maximum,

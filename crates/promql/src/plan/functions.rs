@@ -1,10 +1,10 @@
 //! Resolves PromQL's functions by name.
 
 use promql_parser::parser::Function;
-use regex::Regex;
+use regex::RegexBuilder;
 
 use super::build::{Operands, experimental};
-use super::syntax::parse_error;
+use super::syntax::{MAX_REPLACING_REGEX_BYTES, parse_error, regex_too_large};
 use super::{
     HistogramFunction, LabelValue, Plan, RangeFunction, RangeInput, RangeVector, Scalar,
     ValueFunction, Vector,
@@ -116,9 +116,14 @@ fn replaced(operands: &mut Operands) -> Result<LabelValue, Error> {
     let template = operands.string()?;
     let source = operands.string()?;
     let pattern = operands.string()?;
-    let regex = Regex::new(&format!("^(?s:{pattern})$")).map_err(|_| {
-        Error::Invalid(format!("invalid regular expression in label_replace(): {pattern:?}"))
-    })?;
+    let mut builder = RegexBuilder::new(&format!("^(?s:{pattern})$"));
+    let regex =
+        builder.size_limit(MAX_REPLACING_REGEX_BYTES).build().map_err(|error| match error {
+            regex::Error::CompiledTooBig(limit) => regex_too_large(limit),
+            _ => Error::Invalid(format!(
+                "invalid regular expression in label_replace(): {pattern:?}"
+            )),
+        })?;
     Ok(LabelValue::Replace { source, regex, template })
 }
 

@@ -2,9 +2,10 @@
 
 use std::sync::LazyLock;
 
+use promql_parser::label::MatchOp;
 use promql_parser::parser::Expr;
 use promql_parser::util::{parse_duration, parse_str_radix};
-use regex::Regex;
+use regex::{Regex, RegexBuilder};
 
 use crate::error::Error;
 
@@ -13,6 +14,12 @@ pub(crate) const MAX_QUERY_BYTES: usize = 256 * 1024;
 pub(crate) const MAX_OPERATORS: usize = 500;
 /// Each regular expression can take megabytes to compile.
 pub(crate) const MAX_REGEXES: usize = 100;
+/// The compiled size that the regular expressions of a query's selectors share equally.
+const MAX_MATCHING_REGEX_BYTES: usize = 64 << 20;
+/// The compiled size of each regular expression in `label_replace`.
+pub(super) const MAX_REPLACING_REGEX_BYTES: usize = 1 << 20;
+/// The compiled size to which the parser holds each regular expression.
+const PARSERS_REGEX_BYTES: usize = 10 << 20;
 /// No time or duration is larger than this, about 300,000 years, so their sums cannot overflow.
 pub(crate) const MAX_TIME_MS: i64 = 10_000_000_000_000_000;
 
@@ -31,6 +38,26 @@ pub(super) fn too_large(limit: usize, what: &str) -> Error {
     Error::Invalid(format!("the query is too large: it has over {limit} {what}"))
 }
 
+pub(super) fn regex_too_large(limit: usize) -> Error {
+    too_large(limit, "bytes in one compiled regular expression")
+}
+
+/// Compiles the quoted `patterns` one at a time, because the parser would hold them all at once,
+/// and a few characters can compile to megabytes.
+fn check_compiled_sizes(patterns: &[&str]) -> Result<(), Error> {
+    let limit = MAX_MATCHING_REGEX_BYTES / patterns.len().max(1);
+    for pattern in patterns.iter().filter(|_| limit < PARSERS_REGEX_BYTES) {
+        let alone = promql_parser::parser::parse(&format!("x{{a=~{pattern}}}"));
+        if let Expr::VectorSelector(selector) = alone.map_err(parse_error)?
+            && let Some(MatchOp::Re(regex)) = selector.matchers.matchers.first().map(|it| &it.op)
+            && RegexBuilder::new(regex.as_str()).size_limit(limit).build().is_err()
+        {
+            return Err(regex_too_large(limit));
+        }
+    }
+    Ok(())
+}
+
 pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
     if text.len() > MAX_QUERY_BYTES {
         return Err(too_large(MAX_QUERY_BYTES, "bytes"));
@@ -38,6 +65,8 @@ pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
     let mut accepted = text.to_owned();
     let mut operators = 0;
     let mut regexes = 0;
+    let mut patterns = Vec::new();
+    let mut is_pattern = false;
     let mut is_in_brackets = false;
     let mut is_offset = false;
     for found in TOKEN.find_iter(text).filter(|found| !found.as_str().starts_with('#')) {
@@ -51,9 +80,11 @@ pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
             accepted.replace_range(found.range(), &format!("{:<1$}", "0", found.len()));
         }
         is_offset = token == "offset" || (is_offset && matches!(&*token, "+" | "-"));
+        patterns.extend(is_pattern.then_some(found.as_str()));
+        is_pattern = matches!(&*token, "=~" | "!~");
         match &*token {
             "[" | "]" => is_in_brackets = token == "[",
-            "=~" | "!~" => regexes += 1,
+            "=~" | "!~" | "label_replace" => regexes += 1,
             "(" | "+" | "-" | "*" | "/" | "%" | "^" | "<" | ">" | "==" | "!=" | "and" | "or"
             | "unless" | "atan2" => operators += 1,
             _ => {}
@@ -65,6 +96,7 @@ pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
     if regexes > MAX_REGEXES {
         return Err(too_large(MAX_REGEXES, "regular expressions"));
     }
+    check_compiled_sizes(&patterns)?;
     promql_parser::parser::parse(&accepted).map_err(parse_error)
 }
 

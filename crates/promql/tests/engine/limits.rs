@@ -107,6 +107,20 @@ fn a_query_at_the_limits_of_size_runs_and_a_larger_one_is_refused() {
 }
 
 #[test]
+fn regular_expressions_that_compile_to_too_much_are_refused() {
+    // Each `\w` compiles to tens of kilobytes, for the letters of every script.
+    let matching = |others| format!(r"x{{a=~`\w{{40}}`,{}}}", "b!~'c',".repeat(others));
+    let replacing = |count| format!(r"label_replace(x, 'a', '', 'b', `\w{{{count}}}`)");
+    for query in [matching(9), replacing(5)] {
+        Query::parse(&query).unwrap();
+    }
+    for query in [matching(99), replacing(40)] {
+        let refusal = Query::parse(&query).unwrap_err().to_string();
+        assert!(refusal.contains("compiled regular expression"), "{refusal}");
+    }
+}
+
+#[test]
 fn an_answer_has_at_most_ten_notes() {
     for (metrics, notes) in [(10, 10), (11, 10)] {
         let mut storage = Storage::default();
