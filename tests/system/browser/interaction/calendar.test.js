@@ -78,6 +78,47 @@ for (const [name, [device, press]] of Object.entries(INPUTS)) {
       assert.deepEqual(json("reservations").map(({ allocation }) => allocation[0].cpus), [4, 4]);
     }));
 
+  test(`${name}: pressing Book again before the answer comes books once`, () =>
+    onCalendar(device, "02-08", async (page) => {
+      let answer;
+      const pressedTwice = new Promise((resolve) => (answer = resolve));
+      await page.route("**/api/v1/reservations", (route) => pressedTwice.then(() => route.continue()));
+      await openForm(page, press, { "CPUs on each": "1" });
+      await submitForm(page, "Book");
+      await submitForm(page, "Book");
+      answer();
+      await closed(page);
+      assert.equal(booked().length, 1);
+    }));
+
+  test(`${name}: a start that was now when it was chosen is still accepted minutes later`, () =>
+    visit(anthill("open", "--print"), async (page) => {
+      // The browser's clock is behind while the form is opened, as if the user had then waited.
+      const opened = Date.now() - 5 * 60_000;
+      await page.clock.setFixedTime(opened);
+      await page.getByRole("link", { name: "Calendar" }).click();
+      if (name === "keyboard") await openForm(page, press, { From: new Date(opened).toISOString().slice(0, 16) });
+      else await page.locator(".lane").first()[name === "touch" ? "tap" : "click"]({ position: { x: 1, y: 5 } });
+      await page.clock.setFixedTime(Date.now());
+      await submitForm(page, "Book");
+      await closed(page);
+      assert.deepEqual(json("reservations").map(({ state }) => state), ["active"]);
+    }, { ...device, timezoneId: "UTC" }));
+
+  test(`${name}: the later offer for a daily series clears the conflicts of all its days`, () => {
+    reserve("02-09 09:00", "1h", "--on", "node-1");
+    reserve("02-10 10:00", "1h", "--on", "node-1");
+    return onCalendar(device, "02-08", async (page) => {
+      await openForm(page, press, { Nodes: "node-1", Times: "3" });
+      await page.getByLabel("Repeat").selectOption("daily");
+      await submitForm(page, "Book");
+      await press(page.locator("#fault button").nth(1));
+      await submitForm(page, "Book");
+      await closed(page);
+      assert.deepEqual(booked().filter((one) => one.endsWith("12:00")), ["08", "09", "10"].map((day) => `node-1 02-${day} 11:00 to 12:00`));
+    });
+  });
+
   test(`${name}: the offer for a series keeps its first day, and can be booked`, () => {
     reserve("02-22 09:00:20", "1h", "--on", "node-1");
     reserve("03-01 10:00", "1h", "--on", "node-1");
@@ -166,18 +207,6 @@ test("a double click on Book books once, and opens nothing under the form", () =
     await page.locator(".slot").waitFor();
     await closed(page);
     assert.equal(booked().length, 1);
-  }));
-
-test("a start that was now when it was chosen is still accepted minutes later", () =>
-  visit(anthill("open", "--print"), async (page) => {
-    // The browser's clock is behind while the form is opened, as if the user had then waited.
-    await page.clock.setFixedTime(Date.now() - 5 * 60_000);
-    await page.getByRole("link", { name: "Calendar" }).click();
-    await page.locator(".lane").first().click({ position: { x: 1, y: 5 } });
-    await page.clock.setFixedTime(Date.now());
-    await button(page.locator("#booking"), "Book").click();
-    await closed(page);
-    assert.deepEqual(json("reservations").map(({ state }) => state), ["active"]);
   }));
 
 test("Escape cancels a drag, and the offers for a refused move go when they are out of date", () => {

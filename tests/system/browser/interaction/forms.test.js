@@ -42,8 +42,8 @@ before(async () => {
 });
 after(() => anthill("down"));
 
-for (const timeZone of ZONES) {
-  test(`in ${timeZone}, a search from and to a job's day finds it, even on the first page that is opened`, () => {
+for (const [timeZone, [name, [device, press]]] of ZONES.flatMap((zone) => Object.entries(INPUTS).map((input) => [zone, input]))) {
+  test(`${name}: in ${timeZone}, a search from and to a job's day finds it, even on the first page that is opened`, () => {
     const day = (field) => new Date(json("job", finished)[field]).toLocaleDateString("sv", { timeZone });
     const [from, to] = [day("submitted_at"), day("ended_at")];
     return visit(anthill("open", "--print"), async (page) => {
@@ -54,9 +54,9 @@ for (const timeZone of ZONES) {
       await page.getByRole("link", { name: "finished" }).waitFor();
 
       await at(page, `/usage?by=account&from=${from}&to=${to}`);
-      const [download] = await Promise.all([page.waitForEvent("download"), page.getByRole("link", { name: "CSV" }).click()]);
+      const [download] = await Promise.all([page.waitForEvent("download"), press(page.getByRole("link", { name: "CSV" }))]);
       assert.equal(download.suggestedFilename(), `usage_by-account_${from}_to_${to}.csv`);
-    }, { timezoneId: timeZone });
+    }, { ...device, timezoneId: timeZone });
   });
 }
 

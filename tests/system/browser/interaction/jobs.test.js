@@ -14,7 +14,7 @@ const LONG_NAME = "align-reads-against-the-reference-genome-with-default-setting
 const MARKS = ["read the mesh", "built the matrix", "factorised it", "began to iterate"];
 const { folder, anthill, json, submit } = scratchCluster();
 const visit = browse();
-let solver, other, failed, failedRun, array, idle;
+let solver, other, failed, failedRun, array, idle, mapped;
 
 function report(job) {
   anthill("report", job, "-o", `${job}.html`);
@@ -38,7 +38,9 @@ sleep 2; exit 3
   failed = anthill("submit", "fail.sh");
   assert.throws(() => anthill("run", "--tasks", "2", "--", "sh", "-c", 'echo "rank $ANTHILL_RANK gave up" >&2; exit 1'));
   failedRun = String(Number(failed) + 1);
-  assert.throws(() => anthill("wait", solver, other, idle, array, failed));
+  // The ranks' resident size counts the mapped program, and the job's memory does not.
+  mapped = submit("mapped", `${binary} run -- ${binary} status`, "--tasks", "2");
+  assert.throws(() => anthill("wait", solver, other, idle, array, failed, mapped));
 });
 
 after(() => anthill("down"));
@@ -208,19 +210,23 @@ test("a 10 s job's report is under 1 MB, and prints every chart in light colours
       all.map((figure) => figure.querySelector('path.line[d*="L"], canvas, .event-label') !== null));
     assert.ok(charts.length >= 8 && charts.every(Boolean), `${charts}`);
     assert.equal(await page.locator("figure").first().evaluate((figure) => getComputedStyle(figure).backgroundColor), "rgb(255, 255, 255)");
+    assert.doesNotMatch(await page.locator("main").innerText(), /Drag with a mouse|Reverse/);
     await page.pdf({ path: join(import.meta.dirname, "../../../../target/screenshots/report.pdf") });
   }, { offline: true, colorScheme: "dark" });
 });
 
-test("an array's report lists its tasks", () =>
-  visit(report(array), async (page) => {
-    const rows = await page.locator("#tasks tbody tr").allInnerTexts();
-    assert.deepEqual(rows.map((row) => row.split(/\s+/).slice(0, 2)), [1, 2, 3, 4, 5].map((n) => [`${array}_${n}`, n === 3 ? "failed" : "completed"]));
-    await assertAccessible(page);
-    await shoot(page, "report-array");
-  }, { offline: true }));
+for (const [name, device] of Object.entries(DEVICES)) {
+  test(`on a ${name}, an array's report lists its tasks`, () =>
+    visit(report(array), async (page) => {
+      const rows = await page.locator("#tasks tbody tr").allInnerTexts();
+      assert.deepEqual(rows.map((row) => row.split(/\s+/).slice(0, 2)), [1, 2, 3, 4, 5].map((n) => [`${array}_${n}`, n === 3 ? "failed" : "completed"]));
+      await assertFits(page);
+      await assertAccessible(page);
+      await shoot(page, `report-array-${name}`);
+    }, { ...device, offline: true }));
+}
 
 test("no rank's peak memory exceeds its job's", () => {
-  const { ranks, usage } = json("job", solver);
+  const { ranks, usage } = json("job", mapped);
   assert.deepEqual(ranks.map((rank) => rank.memory_peak_bytes <= usage.memory_peak_bytes), [true, true]);
 });
