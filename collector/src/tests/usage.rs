@@ -427,6 +427,20 @@ fn a_ranking_is_unchanged_by_early_pruning() {
 }
 
 #[test]
+fn the_most_wasteful_rows_are_those_of_a_report_that_is_sorted_by_waste() {
+    for days in [2, 1100] {
+        let collector = history_of_long_jobs(&[days, days, 1]);
+        let report = |query| by_job_and_day(&collector, days, query).unwrap();
+        let beside =
+            UsageQuery { top: Some(1), lists_most_wasteful: true, ..UsageQuery::default() };
+        let sorted = UsageQuery { sort: UsageOrder::Wasted, top: Some(5), ..UsageQuery::default() };
+        let (found, sorted) = (report(beside).most_wasteful, report(sorted));
+        assert_eq!((found.len(), sorted.most_wasteful.len()), (5, 0));
+        assert!(sorted.rows.iter().all(|row| found.contains(row)), "{found:?}");
+    }
+}
+
+#[test]
 fn a_report_may_have_40_000_periods() {
     let collector = LoneCollector::new();
     let periods = |days| by_job_and_day(&collector, days, UsageQuery::default());

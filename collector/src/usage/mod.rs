@@ -45,6 +45,7 @@ use sum::UsageSum;
 /// The most rows in one answer. A longer report by job is paginated.
 const MAX_ROWS: usize = 50_000;
 const DEFAULT_TOP_JOBS: usize = 100;
+const MOST_WASTEFUL_ROWS: usize = 5;
 const MAX_GROUPED_ROWS: usize = 400_000;
 
 /// The current state that a report needs, which only the queue and the nodes know.
@@ -263,6 +264,15 @@ impl UsagePass<'_> {
         let mut pieces = Vec::new();
         let mut next = None;
         let mut omitted_rows = 0;
+        let mut wasteful = Vec::new();
+        let mut note_waste = |row: (Key, UsageSum)| {
+            if self.query.lists_most_wasteful {
+                wasteful.push(row);
+            }
+            if wasteful.len() > 1000 {
+                self.keep_first(&mut wasteful, MOST_WASTEFUL_ROWS, UsageOrder::Wasted);
+            }
+        };
         for (id, entry) in self.jobs() {
             if top.is_none() && rows.len() >= MAX_ROWS {
                 next = Some(id);
@@ -283,10 +293,12 @@ impl UsagePass<'_> {
                 };
                 totals[period].add(&whole(in_period));
                 for alike in in_period.chunk_by(|a, b| a.0 == b.0) {
+                    let (key, sum) = (alike[0].0, whole(alike));
                     if is_by_job {
-                        rows.push((alike[0].0, whole(alike)));
+                        rows.push((key, sum));
+                        note_waste((key, sum));
                     } else {
-                        groups.entry(alike[0].0).or_insert(UsageSum::NONE).add(&whole(alike));
+                        groups.entry(key).or_insert(UsageSum::NONE).add(&sum);
                     }
                 }
             }
@@ -297,11 +309,12 @@ impl UsagePass<'_> {
                 )));
             }
             if let Some(top) = top.filter(|top| rows.len() > 2 * top + 1000) {
-                omitted_rows += self.keep_first(&mut rows, top);
+                omitted_rows += self.keep_first(&mut rows, top, self.query.sort);
             }
         }
-        rows.extend(groups);
-        omitted_rows += self.keep_first(&mut rows, top.unwrap_or(usize::MAX));
+        rows.extend(groups.into_iter().inspect(|row| note_waste(*row)));
+        self.keep_first(&mut wasteful, MOST_WASTEFUL_ROWS, UsageOrder::Wasted);
+        omitted_rows += self.keep_first(&mut rows, top.unwrap_or(usize::MAX), self.query.sort);
         rows.sort_by_key(|((period, _), _)| *period);
 
         let capacities = Capacities::new(self.live, self.index, self.lifetime_ms.0);
@@ -309,9 +322,10 @@ impl UsagePass<'_> {
             .iter()
             .enumerate()
             .map(|(period, sum)| self.row("total".into(), period, sum, Some(&capacities.cluster)));
-        let rows = rows.iter().map(|(key, sum)| self.keyed_row(*key, sum, &capacities));
+        let keyed = |(key, sum): &(Key, UsageSum)| self.keyed_row(*key, sum, &capacities);
         Ok(UsageReport {
-            rows: rows.collect(),
+            rows: rows.iter().map(keyed).collect(),
+            most_wasteful: wasteful.iter().map(keyed).collect(),
             totals: totals.collect(),
             zone: self.zone.clone(),
             cpus: self.live.nodes.values().sum(),
@@ -403,8 +417,8 @@ impl UsagePass<'_> {
     }
 
     /// Sorts the rows and keeps the first `count`. Returns how many were dropped.
-    fn keep_first(&self, rows: &mut Vec<(Key, UsageSum)>, count: usize) -> u64 {
-        let weight = |sum: &UsageSum| sum.weight(self.query.sort);
+    fn keep_first(&self, rows: &mut Vec<(Key, UsageSum)>, count: usize, sort: UsageOrder) -> u64 {
+        let weight = |sum: &UsageSum| sum.weight(sort);
         let order = |(a, ours): &(Key, UsageSum), (b, theirs): &(Key, UsageSum)| {
             weight(theirs).total_cmp(&weight(ours)).then_with(|| self.compare_keys(a, b))
         };

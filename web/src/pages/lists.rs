@@ -2,7 +2,7 @@
 
 use anthill_protocol::api::listing::{QueueQuery, QueueView};
 use anthill_protocol::api::search::{JobFilter, MAX_JOBS_PER_PAGE};
-use anthill_protocol::api::usage::{Grouping, UsageOrder, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::api::usage::{Grouping, UsageQuery, UsageReport, UsageRow};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::config::qos::LicenseUse;
 use anthill_protocol::config::rules::RulesView;
@@ -146,8 +146,8 @@ pub(super) async fn user(session: Extension<Session>, Path(name): Path<String>) 
         by: Grouping::Job,
         user: user.clone(),
         from,
-        sort: UsageOrder::Wasted,
-        top: Some(5),
+        top: Some(1),
+        lists_most_wasteful: true,
         ..UsageQuery::default()
     };
     let report: UsageReport = session.request(Request::Usage(query)).await?;
@@ -166,7 +166,7 @@ pub(super) async fn user(session: Extension<Session>, Path(name): Path<String>) 
         frame: session.frame(&name, true),
         name,
         tiles,
-        wasteful: usage::wasteful(report),
+        wasteful: usage::wasteful(&report),
         jobs,
     })
 }

@@ -16,7 +16,6 @@ use crate::server::parameters::{SearchParameters, UsageParameters};
 use crate::server::state::Session;
 
 const SHOWN_ROWS: usize = 500;
-const MAX_WASTEFUL_ROWS: usize = 5;
 const OFFERED_MONTHS: usize = 24;
 /// The reports that answer the most common questions, each with its title, keys and order.
 const VIEWS: [(&str, Groupings, UsageOrder); 4] = [
@@ -190,9 +189,9 @@ pub(super) fn tiles(report: &UsageReport) -> [Tile; 4] {
     ]
 }
 
-pub(super) fn wasteful(mut report: UsageReport) -> Vec<UsageRow> {
-    report.rows.retain(|row| row.cpu_seconds_wasted >= Some(1.0));
-    report.rows
+pub(super) fn wasteful(report: &UsageReport) -> Vec<UsageRow> {
+    let rows = report.most_wasteful.iter();
+    rows.filter(|row| row.cpu_seconds_wasted >= Some(1.0)).cloned().collect()
 }
 
 pub(super) async fn page(session: Extension<Session>, mut form: FilterForm) -> FormPageResult {
@@ -203,35 +202,28 @@ pub(super) async fn page(session: Extension<Session>, mut form: FilterForm) -> F
         to,
         zone: Some(form.zone_name()),
         top: Some(SHOWN_ROWS),
+        lists_most_wasteful: true,
         sort: typed.sort.unwrap_or(UsageOrder::Allocated),
         ..typed.clone().query()?
     };
     let asked =
         UsageParameters { by: query.groupings(), then_by: None, format: None, top: None, ..typed };
-    let whole = UsageQuery {
-        every: None,
-        sort: UsageOrder::Wasted,
-        top: Some(MAX_WASTEFUL_ROWS),
-        ..query.clone()
+    // The tiles and the most wasteful rows cover the whole range, so a report that is divided into
+    // periods needs a second one.
+    let undivided = query.every.map(|_| UsageQuery { every: None, top: Some(1), ..query.clone() });
+    let report: Option<UsageReport> = form.request(&session, Request::Usage(query)).await?;
+    let undivided: Option<UsageReport> = match undivided.filter(|_| report.is_some()) {
+        Some(query) => Some(session.request(Request::Usage(query)).await?),
+        None => None,
     };
-    let is_valid = form.is_valid();
-    let (report, whole) = tokio::join!(form.request(&session, Request::Usage(query)), async {
-        if is_valid {
-            session.request(Request::Usage(whole)).await
-        } else {
-            Ok(UsageReport::default())
-        }
-    });
-    let (report, whole) = match report? {
-        Some(report) => (report, whole?),
-        None => Default::default(),
-    };
+    let report = report.unwrap_or_default();
+    let whole = undivided.as_ref().unwrap_or(&report);
     // The table already starts with the most wasteful rows, if it is sorted by waste.
     let is_redundant = asked.sort == Some(UsageOrder::Wasted) && asked.every.is_none();
     let page = UsagePage {
         frame: session.frame("Usage", false),
         finding_kinds: finding_kinds(&session).await?,
-        tiles: tiles(&whole),
+        tiles: tiles(whole),
         wasteful: if is_redundant { Vec::new() } else { wasteful(whole) },
         form,
         asked,

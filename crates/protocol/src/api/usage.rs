@@ -172,6 +172,9 @@ pub struct UsageQuery {
     pub sort: UsageOrder,
     /// Return only this many rows, counted over all periods.
     pub top: Option<usize>,
+    /// Whether to fill in [`UsageReport::most_wasteful`], which costs far less than a second report.
+    #[serde(default)]
+    pub lists_most_wasteful: bool,
     /// The `next` of the previous answer, to continue from there.
     pub resume_at: Option<JobId>,
     /// Only the jobs that this user may look into. The collector that answers fills this in.
@@ -205,6 +208,9 @@ pub struct UsageReport {
     /// How many rows were left out because only the first ones were asked for.
     #[serde(default)]
     pub omitted_rows: u64,
+    /// The five rows that wasted most, whether or not they are in `rows`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub most_wasteful: Vec<UsageRow>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
