@@ -1,5 +1,6 @@
 //! Parses a query's text, after checking for what the parser itself would not survive.
 
+use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use promql_parser::label::MatchOp;
@@ -44,7 +45,7 @@ pub(super) fn regex_too_large(limit: usize) -> Error {
 
 /// Compiles the quoted `patterns` one at a time, because the parser would hold them all at once,
 /// and a few characters can compile to megabytes.
-fn check_compiled_sizes(patterns: &[&str]) -> Result<(), Error> {
+fn check_compiled_sizes(patterns: &[Cow<str>]) -> Result<(), Error> {
     let limit = MAX_MATCHING_REGEX_BYTES / patterns.len().max(1);
     for pattern in patterns.iter().filter(|_| limit < PARSERS_REGEX_BYTES) {
         let alone = promql_parser::parser::parse(&format!("x{{a=~{pattern}}}"));
@@ -58,11 +59,21 @@ fn check_compiled_sizes(patterns: &[&str]) -> Result<(), Error> {
     Ok(())
 }
 
+/// Puts a raw string in double quotes, because the parser would read escapes even between backticks.
+/// Any other token stays as it is.
+fn without_backticks(token: &str) -> Cow<'_, str> {
+    let Some(raw) = token.strip_prefix('`').and_then(|rest| rest.strip_suffix('`')) else {
+        return token.into();
+    };
+    format!("\"{}\"", raw.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n")).into()
+}
+
 pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
     if text.len() > MAX_QUERY_BYTES {
         return Err(too_large(MAX_QUERY_BYTES, "bytes"));
     }
-    let mut accepted = text.to_owned();
+    let mut accepted = String::new();
+    let mut copied_bytes = 0;
     let mut operators = 0;
     let mut regexes = 0;
     let mut patterns = Vec::new();
@@ -76,11 +87,14 @@ pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
             return Err(parse_error("duration out of range"));
         }
         // Dashboards often fill in `offset 0s`, which the parser accepts only as `offset 0`.
-        if is_offset && matches!(&*token, "0ms" | "0s" | "0m" | "0h" | "0d" | "0w" | "0y") {
-            accepted.replace_range(found.range(), &format!("{:<1$}", "0", found.len()));
-        }
+        let spelling = match &*token {
+            "0ms" | "0s" | "0m" | "0h" | "0d" | "0w" | "0y" if is_offset => "0".into(),
+            _ => without_backticks(found.as_str()),
+        };
+        accepted.extend([&text[copied_bytes..found.start()], &*spelling]);
+        copied_bytes = found.end();
         is_offset = token == "offset" || (is_offset && matches!(&*token, "+" | "-"));
-        patterns.extend(is_pattern.then_some(found.as_str()));
+        patterns.extend(is_pattern.then_some(spelling));
         is_pattern = matches!(&*token, "=~" | "!~");
         match &*token {
             "[" | "]" => is_in_brackets = token == "[",
@@ -97,6 +111,7 @@ pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
         return Err(too_large(MAX_REGEXES, "regular expressions"));
     }
     check_compiled_sizes(&patterns)?;
+    accepted.push_str(&text[copied_bytes..]);
     promql_parser::parser::parse(&accepted).map_err(parse_error)
 }
 

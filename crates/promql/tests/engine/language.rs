@@ -178,3 +178,12 @@ fn what_is_left_out_or_malformed_is_refused_with_its_cause() {
     let durations = ["1m30s", "0.5", "-1", "NaN", "1e30", "soon"].map(parse_duration_ms);
     assert_eq!(durations, [Some(90_000), Some(500), None, None, None, None]);
 }
+
+#[test]
+fn a_string_between_backticks_has_no_escapes() {
+    let text = "\\d+ \\\\ \"é\" 'b'\n\t#";
+    let query = anthill_promql::Query::parse(&format!("`{text}` # `")).unwrap();
+    let answer = query.instant(&crate::storage::Storage::default(), 0, crate::storage::AMPLE);
+    let value = answer.unwrap().value;
+    assert!(matches!(&value, anthill_promql::Value::String(found) if found == text), "{value:?}");
+}
