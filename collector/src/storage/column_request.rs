@@ -90,15 +90,19 @@ impl ColumnRequest {
 impl Reader<'_> {
     fn read(&self) -> Result<Vec<DecodedBlocks>> {
         let ColumnRequest { nodes, span, uses_overviews, .. } = self.request;
-        // Samples move from memory to segments and from there to overviews, so listing the places in
-        // that order misses none.
+        // Samples move from memory to segments, so listing the places in that order misses none.
+        // Segments stay after the overviews have included them.
         let with_heads =
             nodes.iter().map(|one| (one, self.store.samples.heads_of(&one.node, span)));
         let nodes = Vec::from_iter(with_heads);
-        let mut chunks = self.store.samples.segments(Resolution::Raw).numbers_in(span)?;
         let coverage =
             if *uses_overviews { self.store.overviews.coverage() } else { Coverage::default() };
-        let numbers = [chunks.split_off(&coverage.next_segment), self.rollup_segments(&coverage)?];
+        let chunks = self
+            .store
+            .samples
+            .segments(Resolution::Raw)
+            .newer_numbers_in(coverage.next_segment, span)?;
+        let numbers = [chunks, self.rollup_segments(&coverage)?];
         let shards = nodes.chunk_by(|(a, _), (b, _)| shard_of(&a.node) == shard_of(&b.node));
         // A small batch may lie within one shard, which is then split so that each thread has work.
         let most = nodes.len().div_ceil(parallel::MAX_THREADS);

@@ -166,6 +166,20 @@ impl SegmentSet {
         listed.map(|entry| entry.map(|(_, number)| number)).collect()
     }
 
+    /// The segments from `first` on that overlap `span`, and perhaps others from `first` on. A month
+    /// has tens of thousands of segments, so the catalog is not read if only a few can qualify.
+    pub(crate) fn newer_numbers_in(&self, first: u64, span: &Range<i64>) -> Result<BTreeSet<u64>> {
+        let hours = catalog::hours(span);
+        // The lock is held while segments are written, which a query should not wait for.
+        let next = self.next.try_lock().map(|next| *next);
+        match next
+            .filter(|next| next.saturating_sub(first) < hours.end().saturating_sub(*hours.start()))
+        {
+            Some(next) => Ok((first..next).collect()),
+            None => Ok(self.numbers_in(span)?.split_off(&first)),
+        }
+    }
+
     /// Reads a block. Returns `None` if its segment has expired, or was corrupt and has been
     /// replaced.
     pub(crate) fn read(&self, (number, range): &RecordLocation) -> Result<Option<Bytes>> {
