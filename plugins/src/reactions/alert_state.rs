@@ -167,7 +167,10 @@ impl AlertTracker {
             (AlertAction::Queue(QueueAction::Resume), AlertState::Resolved) => None,
             // A receiver that was told of the firing would otherwise believe in it forever.
             (
-                AlertAction::Alertmanager(_) | AlertAction::Webhook(_) | AlertAction::Email(_) | AlertAction::Run(_),
+                AlertAction::Alertmanager(_)
+                | AlertAction::Webhook(_)
+                | AlertAction::Email(_)
+                | AlertAction::Run(_),
                 AlertState::Resolved,
             ) if alert.actions.iter().any(was_sent) => None,
             _ if is_silenced => held_back(SILENCED),
