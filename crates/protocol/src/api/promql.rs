@@ -5,8 +5,6 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::rpc::request::ApiError;
-
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PromqlRequest {
     pub question: PromqlQuestion,
@@ -101,15 +99,3 @@ pub enum PromqlError {
 }
 
 pub type PromqlOutcome = Result<PromqlAnswer, PromqlError>;
-
-impl From<PromqlError> for ApiError {
-    fn from(error: PromqlError) -> Self {
-        match error {
-            PromqlError::Unavailable(why) => Self::Unavailable(why),
-            // A query that took too long would do so again, so a retry is not invited.
-            PromqlError::BadData(why) | PromqlError::Execution(why) | PromqlError::Timeout(why) => {
-                Self::Invalid(why)
-            }
-        }
-    }
-}

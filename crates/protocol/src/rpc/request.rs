@@ -13,7 +13,7 @@ use crate::api::import::{ImportOutcome, ImportedJob};
 use crate::api::listing::{QueueQuery, QueueView, TaskSummary};
 use crate::api::priority::{JobPriority, PriorityQuery};
 use crate::api::profile::{Finding, Profile, Script, Series};
-use crate::api::promql::{PromqlOutcome, PromqlRequest};
+use crate::api::promql::{PromqlError, PromqlOutcome, PromqlRequest};
 use crate::api::search::JobFilter;
 use crate::api::stacks::{Snapshot, StackReport, StackSelection};
 use crate::api::status::Status;
@@ -305,6 +305,18 @@ pub enum ApiError {
     /// The request may or may not have taken effect, and a retry may succeed.
     #[error("{0}")]
     Unavailable(String),
+}
+
+impl From<PromqlError> for ApiError {
+    fn from(error: PromqlError) -> Self {
+        match error {
+            PromqlError::Unavailable(why) => Self::Unavailable(why),
+            // A query that took too long would do so again, so a retry is not invited.
+            PromqlError::BadData(why) | PromqlError::Execution(why) | PromqlError::Timeout(why) => {
+                Self::Invalid(why)
+            }
+        }
+    }
 }
 
 pub type Answer = Result<Response, ApiError>;
