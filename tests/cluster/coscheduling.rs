@@ -63,21 +63,24 @@ fn slices_line_up_on_two_nodes_although_one_clock_is_a_slice_ahead() {
     eventually("all have run for a while", || {
         names.iter().all(|name| hundredths(&cluster, name).len() > 180)
     });
-    let all = names.map(|name| hundredths(&cluster, name));
-    let end = *all.iter().map(|one| one.last().unwrap()).min().unwrap();
-    let [a1, a2, b1, b2] = all.map(|one| BTreeSet::from_iter(one.range(end - 400..end).copied()));
-    let both =
-        |one: &BTreeSet<i64>, other| one.intersection(other).count() as f64 / one.len() as f64;
-    // If the skew were not corrected, `together` would be near 0 and `apart` near 1.
-    let together = [both(&a1, &a2), both(&b1, &b2)];
-    let apart = [both(&a1, &b2), both(&b1, &a2)];
-    assert!(
-        together.iter().all(|it| *it > 0.6) && apart.iter().all(|it| *it < 0.3),
-        "{together:?} {apart:?}"
-    );
-    // The local share leaves about 120 of the 400 buckets to neither job. Without it there are none.
-    let unused = [(&a1, &b1), (&a2, &b2)].map(|(a, b)| 400 - a.union(b).count());
-    assert!(unused.iter().all(|count| (30..=280).contains(count)), "{unused:?}");
+    // The jobs run side by side until their slices begin, so the first few seconds may not line up.
+    eventually("the slices of the last 4 s line up", || {
+        let all = names.map(|name| hundredths(&cluster, name));
+        let end = *all.iter().map(|one| one.last().unwrap()).min().unwrap();
+        let [a1, a2, b1, b2] =
+            all.map(|one| BTreeSet::from_iter(one.range(end - 400..end).copied()));
+        let both =
+            |one: &BTreeSet<i64>, other| one.intersection(other).count() as f64 / one.len() as f64;
+        // If the skew were not corrected, `together` would be near 0 and `apart` near 1.
+        let together = [both(&a1, &a2), both(&b1, &b2)];
+        let apart = [both(&a1, &b2), both(&b1, &a2)];
+        // The local share leaves about 120 of the 400 buckets to neither job. Without it there are none.
+        let unused = [(&a1, &b1), (&a2, &b2)].map(|(a, b)| 400 - a.union(b).count());
+        println!("{together:?} {apart:?} {unused:?}");
+        together.iter().all(|it| *it > 0.6)
+            && apart.iter().all(|it| *it < 0.3)
+            && unused.iter().all(|count| (30..=280).contains(count))
+    });
 }
 
 #[test]
