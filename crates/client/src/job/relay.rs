@@ -9,10 +9,12 @@ use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::{getpgrp, tcgetpgrp};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::terminal::output::note;
@@ -20,6 +22,8 @@ use crate::terminal::output::note;
 /// The size limit of a log that the user did not ask for. A limit is needed because the output may
 /// be bulk data on its way through a pipe.
 const DEFAULT_LOG_BYTES: u64 = 16 << 20;
+/// A reader that has paused, such as a pager, must not keep the job's allocation.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The log file, and how many more bytes it may take.
 type Log = Arc<Mutex<Option<(File, u64)>>>;
@@ -27,6 +31,8 @@ type Log = Arc<Mutex<Option<(File, u64)>>>;
 pub(super) struct Relay {
     pumps: JoinSet<io::Result<()>>,
     log: Log,
+    /// Each pump holds a receiver until it ends.
+    running: watch::Sender<()>,
     keeps_whole_log: bool,
 }
 
@@ -46,7 +52,8 @@ impl Relay {
         });
         let remaining_bytes = if keeps_whole_log { u64::MAX } else { DEFAULT_LOG_BYTES };
         let log = Log::new(Mutex::new(log.map(|file| (file, remaining_bytes))));
-        let mut relay = Self { pumps: JoinSet::new(), log, keeps_whole_log };
+        let mut relay =
+            Self { pumps: JoinSet::new(), log, running: watch::Sender::new(()), keeps_whole_log };
 
         // If this command runs in the background, give the job no input. The terminal then belongs
         // to the shell, and the kernel would not stop the job from reading it.
@@ -69,8 +76,17 @@ impl Relay {
         }
         let (source, job_end) = io::pipe()?;
         let log = self.log.clone();
-        self.pumps.spawn_blocking(move || pump(source, BlockingFile(destination), &log));
+        let running = self.running.subscribe();
+        self.pumps.spawn_blocking(move || {
+            let _held_until_the_pump_ends = running;
+            pump(source, BlockingFile(destination), &log)
+        });
         Ok(job_end.into())
+    }
+
+    /// Waits up to [`DRAIN_TIMEOUT`] for the last of the job's output to reach the log.
+    pub(super) async fn drained(&self) {
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.running.closed()).await;
     }
 
     /// Waits until all of the job's output has been relayed.

@@ -201,7 +201,7 @@ pub async fn run_step(
              share those CPUs.",
         )
     };
-    let ending = step.run(route, &mut controls, on_wait).await;
+    let ending = step.run(route, &mut controls, on_wait, relay.drained()).await;
     relay.finish().await?;
     Ok(ending?)
 }
@@ -304,5 +304,5 @@ pub async fn remote_shell(arguments: Vec<OsString>) -> Result<ExitCode> {
         srun: None,
         settings: StepSettings::default(),
     };
-    Ok(exit_code_of(step.run(&route, &mut control_channel(None, false)?, || {}).await?))
+    Ok(exit_code_of(step.run(&route, &mut control_channel(None, false)?, || {}, async {}).await?))
 }

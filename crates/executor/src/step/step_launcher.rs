@@ -69,12 +69,14 @@ pub enum StepControl {
 
 impl Step {
     /// Runs the step. `on_wait` is called if other steps hold the CPUs that it needs. A step
-    /// launched from outside its job owns that job.
+    /// launched from outside its job owns that job, and awaits `logged` before it ends the job, because
+    /// the supervisor then reads the end of the log.
     pub async fn run(
         self,
         route: &JobRoute,
         controls: &mut mpsc::Receiver<StepControl>,
         on_wait: impl Fn(),
+        logged: impl Future<Output = ()>,
     ) -> Result<StepResult, StepError> {
         super::raise_descriptor_limit();
         self.settings.check(&route.layout)?;
@@ -122,6 +124,9 @@ impl Step {
             }
         };
         let ended = self.run_tasks(route, Some(step), placements, controls).await;
+        if owns {
+            logged.await;
+        }
         let exit = match &ended {
             Ok(StepResult { exit_code, reason }) => {
                 StepExit { exit_code: *exit_code, reason: reason.clone() }
