@@ -152,12 +152,15 @@ test("on a phone, a swipe over a chart scrolls, a tap reads it, and a button zoo
       const at = (share) => [{ x: x + width / 2 + share * dx, y: y + height / 2 + share * dy }];
       await screen.send("Input.dispatchTouchEvent", { type: "touchStart", touchPoints: at(0) });
       for (let step = 1; step <= 10; step++) await screen.send("Input.dispatchTouchEvent", { type: "touchMove", touchPoints: at(step / 10) });
+      // A finger that lifts while it moves starts a fling, and the next tap only stops that.
+      await page.waitForTimeout(200);
       await screen.send("Input.dispatchTouchEvent", { type: "touchEnd", touchPoints: [] });
     };
     await swipe(100, 5);
     await page.locator("#chart-cpu .readout").getByText("this job: ").waitFor();
     assert.deepEqual((await drawn(page, "cpu")).range, whole.range);
     await page.getByRole("button", { name: "Closer" }).tap();
+    await page.locator(`#chart-cpu .plot-area:not([data-range="${whole.range.join(" ")}"])`).waitFor({ state: "attached" });
     const zoomed = await drawn(page, "cpu");
     assert.ok(spanOf(zoomed) < spanOf(whole));
 
