@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::search::Viewer;
 use crate::ids::schema::Rfc3339;
-use crate::ids::{JobId, User};
+use crate::ids::{JobId, User, written_as_text};
 use crate::job::JobState;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -106,19 +106,7 @@ impl fmt::Display for Groupings {
     }
 }
 
-impl From<Groupings> for String {
-    fn from(groupings: Groupings) -> Self {
-        groupings.to_string()
-    }
-}
-
-impl TryFrom<String> for Groupings {
-    type Error = ParseGroupingsError;
-
-    fn try_from(text: String) -> Result<Self, ParseGroupingsError> {
-        text.parse()
-    }
-}
+written_as_text!(Groupings);
 
 /// Whose jobs' Python packages a report may name. Packages are read from call stacks, so they are
 /// as private as a job's script.

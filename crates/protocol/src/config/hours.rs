@@ -6,6 +6,8 @@ use std::str::FromStr;
 use jiff::ZonedDateTime;
 use serde::{Deserialize, Serialize};
 
+use crate::ids::written_as_text;
+
 const DAYS: [&str; 7] =
     ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 const MINUTES_PER_DAY: u32 = 24 * 60;
@@ -136,19 +138,7 @@ impl fmt::Display for Hours {
     }
 }
 
-impl TryFrom<String> for Hours {
-    type Error = ParseHoursError;
-
-    fn try_from(text: String) -> Result<Self, ParseHoursError> {
-        text.parse()
-    }
-}
-
-impl From<Hours> for String {
-    fn from(hours: Hours) -> Self {
-        hours.to_string()
-    }
-}
+written_as_text!(Hours);
 
 #[cfg(test)]
 mod tests {

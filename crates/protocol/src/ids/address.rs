@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::ParseIdError;
+use super::{ParseIdError, written_as_text};
 
 pub const DEFAULT_PORT: u16 = 7070;
 
@@ -81,19 +81,7 @@ impl fmt::Display for Address {
     }
 }
 
-impl From<Address> for String {
-    fn from(address: Address) -> Self {
-        address.to_string()
-    }
-}
-
-impl TryFrom<String> for Address {
-    type Error = ParseIdError;
-
-    fn try_from(text: String) -> Result<Self, ParseIdError> {
-        text.parse()
-    }
-}
+written_as_text!(Address);
 
 #[cfg(test)]
 mod tests {

@@ -206,6 +206,8 @@ impl fmt::Display for Name {
     }
 }
 
+/// Implements the conversions that `#[serde(into = "String", try_from = "String")]` calls, through a
+/// type's `Display` and `FromStr`.
 macro_rules! written_as_text {
     ($($id:ty),*) => {$(
         impl From<$id> for String {
@@ -215,14 +217,16 @@ macro_rules! written_as_text {
         }
 
         impl TryFrom<String> for $id {
-            type Error = ParseIdError;
+            type Error = <Self as std::str::FromStr>::Err;
 
-            fn try_from(text: String) -> Result<Self, ParseIdError> {
+            fn try_from(text: String) -> Result<Self, Self::Error> {
                 text.parse()
             }
         }
     )*};
 }
+pub(crate) use written_as_text;
+
 written_as_text!(JobId, Name);
 
 /// Identifies one run of a job. An attempt starts at most once.
