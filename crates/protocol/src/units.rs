@@ -128,8 +128,9 @@ pub fn parse_instant(text: &str, now: &ZonedDateTime) -> Result<Timestamp, UnitE
     instant.map_err(|_| UnitError::AmbiguousInstant)
 }
 
-/// Parses the end of a period as a form's user means it: a day, a month or a year is included, so
-/// the result is the start of the next one. Anything else is read by [`parse_instant`].
+/// Parses the end of a period that was typed into a form. A day, a month or a year counts as part
+/// of the period, so the result is the start of the next one. Anything else is read by
+/// [`parse_instant`].
 pub fn parse_inclusive_end(text: &str, now: &ZonedDateTime) -> Result<Timestamp, UnitError> {
     match whole_days(&text.trim().to_ascii_lowercase(), now.date()) {
         Some((first, length)) => {
@@ -144,7 +145,7 @@ fn start_of_day(day: Date, now: &ZonedDateTime) -> Result<Timestamp, UnitError> 
     now.time_zone().to_ambiguous_timestamp(day.into()).compatible().map_err(|_| UnitError::Instant)
 }
 
-/// Parses a date that has only one reading, such as `2027-12-31`, `31.12.2027` or `dec 31, 2027`.
+/// Parses an unambiguous date, such as `2027-12-31`, `31.12.2027` or `dec 31, 2027`.
 fn date(text: &str) -> Option<Date> {
     // Dropping a leading minus would read the offset `-2027` as a year.
     let text = Some(text).filter(|text| !text.starts_with('-'))?;
@@ -152,7 +153,8 @@ fn date(text: &str) -> Option<Date> {
     let text = words.join(" ");
     let formats = ["%Y %m %d", "%d.%m.%Y", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y"];
     let mut dates = formats.iter().filter_map(|format| Date::strptime(format, &text).ok());
-    // A space in a format also matches none, which would read `2027-12` as 2 January.
+    // Count the words, because a space in a format also matches an empty string, so that `2027-12`
+    // would be read as 2 January.
     dates.find(|date| date.year() > 999 && (words.len() == 3 || text.contains('.')))
 }
 

@@ -37,8 +37,8 @@ impl fmt::Display for CredentialKind {
 pub struct CredentialView {
     pub id: String,
     pub kind: CredentialKind,
-    /// A session's browser, or a token's name and the machine on which it was made. This is
-    /// unknown for a credential that was not listed until it was used.
+    /// A session's browser, or a token's name and the machine on which it was made. This is unknown
+    /// if the collectors first recorded the credential when it was used, and not when it was made.
     pub description: Option<String>,
     #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
     pub created_at: Option<Timestamp>,

@@ -12,7 +12,8 @@ pub const MAX_JOBS_PER_PAGE: usize = 1000;
 /// In a filter, stands for a finding of any kind.
 pub const ANY_FINDING: &str = "any";
 
-/// A user who may look into only their own jobs, and those of the accounts that they manage.
+/// A user who may see the details of only their own jobs, and of the jobs of the accounts that they
+/// manage.
 #[derive(Debug, Clone)]
 pub struct Viewer {
     pub user: User,
@@ -59,15 +60,16 @@ pub struct JobFilter {
     pub limit: Option<usize>,
     /// Whether to ask the nodes what running jobs have used so far.
     pub is_live: bool,
-    /// Whether to add the finished jobs' findings, as a filter by finding also does. They arrive a
-    /// few seconds after a job's end, so a list without them is the same each time.
+    /// Whether to add the finished jobs' findings, as a filter by finding also does. Findings
+    /// arrive a few seconds after a job's end. They are optional so that a plain list does not
+    /// change when they arrive.
     pub includes_findings: bool,
     /// Whether to list an array once, in place of all its matching tasks.
     pub folds_arrays: bool,
     /// Whether to include other users' unfinished jobs, without their private details. A filter by
     /// name never matches those, since it would reveal their names.
     pub includes_others: bool,
-    /// Only the jobs that this user may look into. The collector that answers fills this in.
+    /// Only the jobs whose details this user may see. The collector that answers fills this in.
     #[serde(skip)]
     pub viewer: Option<Viewer>,
 }

@@ -16,7 +16,7 @@ use crate::units::format_count;
 /// The most jobs whose steps one request may ask for.
 pub const MAX_JOBS_PER_STEP_QUERY: usize = 200;
 
-/// Why a job's steps can be missing from an answer.
+/// The explanation that users are given when a job's steps are missing from an answer.
 pub const WHY_STEPS_ARE_MISSING: &str = "the job's first node was lost or did not report them";
 
 /// Whether a job may have steps that its first node has not reported. `has_answered` says whether

@@ -6,13 +6,14 @@ use serde::{Deserialize, Serialize};
 /// One value for each interval of a [`ClusterTimeline`]. A value that is not known is null.
 pub type Levels = Vec<Option<f64>>;
 
-/// How much of a resource the nodes offered, jobs held, and the nodes' sensors saw in use.
+/// How much of one resource the nodes offered, how much was allocated to jobs, and how much was
+/// used.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ResourceLevels {
-    /// What today's nodes offer, each counted from when it joined.
+    /// The capacity of the cluster's current nodes. Each node counts from when it joined.
     pub offered: Levels,
     pub allocated: Levels,
-    /// This includes use by processes outside jobs.
+    /// The use that the nodes' sensors measured, including that of processes outside jobs.
     pub used: Levels,
 }
 

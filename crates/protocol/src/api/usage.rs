@@ -36,7 +36,7 @@ pub enum Grouping {
 pub const UNKNOWN_KEY: &str = "(unknown)";
 /// The key of the jobs that have no application or findings yet, because they have not ended.
 pub const UNFINISHED_KEY: &str = "(unfinished)";
-/// The key of the jobs that were examined, and have no finding.
+/// The key of the jobs that were assessed, and have no finding.
 pub const NO_FINDING_KEY: &str = "(none)";
 
 impl Grouping {
@@ -165,7 +165,7 @@ pub struct UsageQuery {
     pub lists_most_wasteful: bool,
     /// The `next` of the previous answer, to continue from there.
     pub resume_at: Option<JobId>,
-    /// Only the jobs that this user may look into. The collector that answers fills this in.
+    /// Only the jobs whose details this user may see. The collector that answers fills this in.
     #[serde(skip)]
     pub viewer: Option<Viewer>,
     /// The collector that answers fills this in.
@@ -289,7 +289,8 @@ pub struct Hotspot {
     pub name: String,
     /// A function's executable, library or Python package.
     pub module: Option<String>,
-    /// The CPU time in which this was the innermost function, or that function's library.
+    /// For a function, the CPU time in which it was the innermost function. For a library, the CPU
+    /// time in which the innermost function belonged to it.
     pub cpu_seconds: f64,
     pub fraction: f64,
     /// The number of jobs in which this was among the busiest.

@@ -59,7 +59,8 @@ pub struct BudgetView {
     pub account: String,
     pub budget: Budget,
     pub spent_cpu_hours: f64,
-    /// The rest of the running jobs' time limits, and of this period's reservations.
+    /// What the running jobs would still spend up to their time limits, plus what this period's
+    /// reservations will still spend.
     pub committed_cpu_hours: f64,
     /// What is neither spent nor committed, and so can pay for another job.
     pub balance_cpu_hours: f64,

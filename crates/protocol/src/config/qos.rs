@@ -59,7 +59,7 @@ pub struct QosLimits {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[schemars(deny_unknown_fields)]
 pub struct License {
-    /// How many the jobs may hold at once.
+    /// How many units of the license all jobs together may hold at once.
     pub count: u32,
 }
 

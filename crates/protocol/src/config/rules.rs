@@ -46,9 +46,10 @@ impl Default for Rules {
 }
 
 impl Rules {
-    /// The account of a user's jobs that name none: the one that is set as their default, or else
-    /// the first in which an admin has listed the user, or else the default account. An account to
-    /// which a manager added the user is chosen only if the default account is closed to the user.
+    /// Returns the account that is charged for a user's job that names no account. This is the
+    /// user's own default, or else the first account in which an admin has listed the user, or else
+    /// the cluster's default account. An account to which a manager added the user is chosen only
+    /// if the cluster's default account is closed to the user.
     pub fn default_account(&self, user: &str) -> &str {
         let mut own = self.accounts.iter().filter(|(_, one)| one.users.contains(user));
         let listed = own.clone().find(|(_, one)| !one.added_by_managers.contains(user));

@@ -43,7 +43,8 @@ impl NodeRange {
         if self.prefers_fewest { self.fewest } else { self.most.min(available).max(self.fewest) }
     }
 
-    /// Returns the tasks that a job on `nodes` nodes names, given the number in its request.
+    /// Returns the job's number of tasks on `nodes` nodes. This is the requested number, `tasks`,
+    /// unless the job asked for a number of tasks per node.
     pub fn tasks_on(self, nodes: u32, tasks: Option<u32>) -> Option<u32> {
         self.tasks_per_node.map(|each| each.saturating_mul(nodes)).or(tasks)
     }
@@ -74,7 +75,7 @@ pub struct PartitionChoice {
     pub fewest_nodes: Option<u32>,
 }
 
-/// Joins partitions' names as a waiting job's `partition` has them.
+/// Joins partitions' names with commas, for a waiting job's `partition` field.
 pub fn join_partitions(all: &[PartitionChoice]) -> String {
     all.iter().map(|choice| choice.name.as_str()).collect::<Vec<_>>().join(",")
 }

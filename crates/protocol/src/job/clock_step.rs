@@ -8,14 +8,15 @@ use serde::{Deserialize, Serialize};
 
 /// The most steps that are kept for one attempt on one node. Earlier ones are dropped.
 pub const MAX_CLOCK_STEPS: usize = 16;
-/// No real time or step is this large, and sums of smaller ones cannot overflow.
+/// The bound on a clock step's size and on its Unix time. Genuine values are far smaller, and the
+/// bound keeps sums of them from overflowing.
 const MAX_SECONDS: u64 = 1 << 38;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClockStep {
     /// How far the clock was set forward, or back if this is negative.
     pub seconds: i64,
-    /// When the step was noticed, by the clock after it.
+    /// When the step was noticed, according to the newly set clock.
     pub noticed_second: i64,
     /// The same moment by the node's boot-time clock, which tells apart the samples of a period
     /// that the wall clock went through twice.
@@ -29,8 +30,8 @@ impl ClockStep {
         steps.len() <= MAX_CLOCK_STEPS && numbers.map(i64::unsigned_abs).all(|n| n < MAX_SECONDS)
     }
 
-    /// Moves a sample's second onto the clock after all the `steps`, which are in order of time.
-    /// A rollup has no `boot_ms`.
+    /// Converts a sample's second to the node's clock as it is after all the `steps`, which are in
+    /// order of time. `boot_ms` is the sample's boot-time clock, or `None` for a rollup.
     pub fn on_latest_clock(steps: &[Self], second: i64, boot_ms: Option<i64>) -> i64 {
         steps.iter().fold(second, |second, step| {
             let moved = second.saturating_add(step.seconds);

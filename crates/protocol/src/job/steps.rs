@@ -114,7 +114,8 @@ pub struct OmittedSteps {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StepLog {
-    /// Only the job's first node has records, and counts those that it has dropped.
+    /// Only the job's first node has records. It counts in `omitted` the records that it has
+    /// dropped.
     pub records: Vec<StepRecord>,
     pub omitted: OmittedSteps,
     pub usage: Vec<StepUsage>,

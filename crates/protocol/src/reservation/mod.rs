@@ -39,8 +39,8 @@ pub struct ReservationResources {
 }
 
 impl ReservationResources {
-    /// Sets `all_cpus` exactly where it matters. Asking for no GPUs says nothing about the CPUs, so
-    /// it leaves them at their default, which is all.
+    /// Normalises `all_cpus`, which is cleared if `cpus` is given or whole nodes are reserved. A
+    /// request that only says "no GPUs" keeps the default of all CPUs.
     pub fn settle_cpus(&mut self) {
         let only_declines_gpus = (self.memory_bytes, self.gpus) == (None, Some(0));
         self.all_cpus =
@@ -287,8 +287,8 @@ pub struct ReservationView {
     pub series: Option<JobId>,
     pub name: String,
     pub holder: String,
-    /// The user who booked it and handed it over. The reservation counts as that user's until the
-    /// holder accepts it.
+    /// The user who booked the reservation and handed it over. It counts as that user's until the
+    /// new holder accepts it.
     #[serde(default)]
     pub handed_over_by: Option<String>,
     /// The users who may use it besides the holder, including the members of the account `group`.
@@ -316,8 +316,8 @@ pub struct ReservationView {
     pub changed_at: Timestamp,
     /// The URL of the reservation's profile, for users who may see it.
     pub url: Option<String>,
-    /// The jobs that releasing it would affect. They are given only when one reservation is asked
-    /// for, and only to users who may see its profile.
+    /// The jobs that releasing the reservation would affect. They are given only when one
+    /// reservation is asked for, and only to users who may see its profile.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub jobs: Option<ReservationJobs>,
 }

@@ -124,7 +124,8 @@ pub enum Request {
         id: RandomId,
         #[serde(rename = "wish")]
         request: Box<ReservationRequest>,
-        /// The rule that made the request's periods, by which other starts are suggested.
+        /// How the reservation repeats. The request already lists its periods, so this is used only
+        /// to suggest other starts after a conflict.
         #[serde(default)]
         repeat: Option<Repeat>,
         /// Whether the reservation begins at once if its start has passed.
@@ -311,7 +312,8 @@ impl From<PromqlError> for ApiError {
     fn from(error: PromqlError) -> Self {
         match error {
             PromqlError::Unavailable(why) => Self::Unavailable(why),
-            // A query that took too long would do so again, so a retry is not invited.
+            // A query that took too long would do so again, so it is not reported as a temporary
+            // failure.
             PromqlError::BadData(why) | PromqlError::Execution(why) | PromqlError::Timeout(why) => {
                 Self::Invalid(why)
             }
@@ -409,8 +411,9 @@ pub enum AnswerSize {
     Exempt,
     /// A list, which is charged by its size.
     List,
-    /// An answer of up to millions of values, or one that takes a forecast to compute. It is charged
-    /// by its size, and only a few such requests are served at once.
+    /// An answer of up to millions of values, or one that takes a forecast to compute. It counts
+    /// against the user's memory budget by its size, and only a few such requests are served at
+    /// once.
     Bulk,
 }
 

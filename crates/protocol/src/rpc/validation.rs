@@ -197,7 +197,8 @@ fn job_change(change: &JobChange) -> Checked {
     duration("time_seconds", seconds)?;
     change.after.iter().flatten().try_for_each(|one| delay("after", one.delay_seconds))?;
     require(change.nodes.is_none_or(|it| it.fewest <= it.most), InvalidValue::BackwardRange)?;
-    // These two are the parts that cannot be applied to an empty request.
+    // Check the other values by applying them to an empty request. The time limit and the comment
+    // are left out, because they cannot be applied to one.
     let absolute = JobChange { time: None, comment: None, ..change.clone() };
     resources(&absolute.applied_to(&Resources::default()).unwrap_or_default())
 }

@@ -42,10 +42,11 @@ const MISWEIGHTED_EXPONENT: i8 = -3;
 
 /// The prefix of the series that the agent gives under node_exporter's names.
 pub const EXPORTER_PREFIX: &str = "node_";
-/// The seconds between readings of node_exporter's counters, except for those that follow.
+/// The seconds between readings of node_exporter's counters, except for those in
+/// `EXPORTED_EVERY_SECOND`.
 pub const EXPORTER_INTERVAL_SECONDS: i64 = 5;
-/// How the names begin, after the prefix, of the series that are read every second. They come from
-/// files that the agent reads for its own metrics anyway.
+/// The series that are read every second, each given as the start of its name after `node_`. They
+/// come from files that the agent reads for its own metrics anyway.
 const EXPORTED_EVERY_SECOND: &[&str] = &[
     "context_switches",
     "cpu_guest_seconds",
