@@ -332,6 +332,7 @@ impl UsagePass<'_> {
             next,
             is_restricted: false,
             omitted_rows,
+            extra_tables: Vec::new(),
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 use std::str::FromStr;
 
 use jiff::Timestamp;
@@ -160,6 +161,13 @@ pub struct UsageQuery {
     pub sort: UsageOrder,
     /// Return only this many rows, counted over all periods.
     pub top: Option<usize>,
+    /// Return only the rows at these places in the whole report, which is in order of period and
+    /// then of `sort`. This takes the place of `top`.
+    #[serde(default)]
+    pub page: Option<Range<usize>>,
+    /// Other ways to group the same jobs, which cost far less than further reports.
+    #[serde(default)]
+    pub extra_tables: Vec<TableQuery>,
     /// Whether to fill in [`UsageReport::most_wasteful`], which costs far less than a second report.
     #[serde(default)]
     pub lists_most_wasteful: bool,
@@ -177,6 +185,23 @@ impl UsageQuery {
     pub fn groupings(&self) -> Groupings {
         Groupings(self.by, self.then_by.filter(|second| *second != self.by))
     }
+}
+
+/// Asks for the first rows of a report's jobs under some grouping.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct TableQuery {
+    pub by: Groupings,
+    pub sort: UsageOrder,
+    pub top: u8,
+    /// Whether to leave out the jobs that have no finding.
+    pub requires_finding: bool,
+}
+
+/// The answer to a [`TableQuery`].
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct UsageTable {
+    pub rows: Vec<UsageRow>,
+    pub omitted_rows: u64,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -199,6 +224,9 @@ pub struct UsageReport {
     /// The five rows that wasted most, whether or not they are in `rows`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub most_wasteful: Vec<UsageRow>,
+    /// One table for each of the query's `extra_tables`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub extra_tables: Vec<UsageTable>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

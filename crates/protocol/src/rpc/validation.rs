@@ -24,6 +24,7 @@ pub const PRIORITIES: RangeInclusive<i64> = -1000..=1000;
 pub const SIGNALS: RangeInclusive<i32> = 1..=64;
 /// The most rows that a usage report can rank.
 pub const MAX_TOP_ROWS: usize = 50_000;
+const MAX_EXTRA_TABLES: usize = 8;
 /// The limit on each of the texts that a job only carries for Slurm's commands to show.
 const MAX_SLURM_TEXT_BYTES: usize = 4096;
 
@@ -56,6 +57,10 @@ pub enum InvalidValue {
     ReplaceWithHosts,
     #[error("`top` can be at most {MAX_TOP_ROWS}; leave it out and sort by key to get every row")]
     TooManyTopRows,
+    #[error("pages reach only the first {MAX_TOP_ROWS} rows; download the report to get every row")]
+    PageTooFar,
+    #[error("a usage report can have at most {MAX_EXTRA_TABLES} extra tables")]
+    TooManyTables,
     #[error("`{0}` can be at most {MAX_SLURM_TEXT_BYTES} bytes long")]
     TooLong(&'static str),
     #[error("the range ends before it starts")]
@@ -296,6 +301,9 @@ impl Request {
                 require(range.is_none_or(|(from, to)| from <= to), InvalidValue::BackwardRange)
             }
             Self::Usage(query) | Self::Hotspots(query) => {
+                let end = query.page.as_ref().map(|page| page.end);
+                require(end <= Some(MAX_TOP_ROWS), InvalidValue::PageTooFar)?;
+                require(query.extra_tables.len() <= MAX_EXTRA_TABLES, InvalidValue::TooManyTables)?;
                 require(query.top <= Some(MAX_TOP_ROWS), InvalidValue::TooManyTopRows)
             }
             _ => Ok(()),
@@ -356,11 +364,22 @@ mod tests {
 
     #[test]
     fn a_usage_report_ranks_up_to_its_limit() {
-        let is_accepted = |top| {
-            let query = crate::api::usage::UsageQuery { top, ..Default::default() };
-            Request::Usage(query).validate(Timestamp::now()).is_ok()
+        use crate::api::usage::{TableQuery, UsageOrder, UsageQuery};
+        let is_accepted = |query| Request::Usage(query).validate(Timestamp::now()).is_ok();
+        let ends = [None, Some(MAX_TOP_ROWS), Some(MAX_TOP_ROWS + 1)];
+        let ranked = ends.map(|top| UsageQuery { top, ..Default::default() });
+        assert_eq!(ranked.map(is_accepted), [true, true, false]);
+        let paged =
+            ends.map(|end| UsageQuery { page: end.map(|end| 0..end), ..Default::default() });
+        assert_eq!(paged.map(is_accepted), [true, true, false]);
+        let table = TableQuery {
+            by: Default::default(),
+            sort: UsageOrder::Key,
+            top: 1,
+            requires_finding: false,
         };
-        let tops = [None, Some(MAX_TOP_ROWS), Some(MAX_TOP_ROWS + 1)];
-        assert_eq!(tops.map(is_accepted), [true, true, false]);
+        let with_tables =
+            |count| UsageQuery { extra_tables: vec![table; count], ..Default::default() };
+        assert_eq!([8, 9].map(with_tables).map(is_accepted), [true, false]);
     }
 }
