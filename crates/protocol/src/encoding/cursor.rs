@@ -18,6 +18,11 @@ impl<'a> Cursor<'a> {
 
     #[inline]
     pub fn number<T: TryFrom<i64>>(&mut self) -> Option<T> {
+        // Most numbers are a single byte, and a block has two for each of its series.
+        if let [small @ 0..=0x7f, rest @ ..] = self.0 {
+            self.0 = rest;
+            return i64::from(*small).try_into().ok();
+        }
         decode::read_int::<i64, _>(&mut self.0).ok()?.try_into().ok()
     }
 
