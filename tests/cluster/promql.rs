@@ -56,6 +56,15 @@ fn any_collector_answers_for_all_and_a_user_sees_only_their_own_jobs() {
         let listed = call(&c1, &admin, "label/__name__/values").1["data"].clone();
         scraped.iter().all(|name| listed.as_array().unwrap().contains(&json!(name)))
     });
+    for (series, has_exporters) in [("all", true), ("Anthill", false)] {
+        eventually("the scrape has the series that it asked for", || {
+            let page = c1.get(&format!("/metrics?series={series}"));
+            page.contains("\nanthill_node_load1{")
+                && page.contains("\nnode_load1{") == has_exporters
+                && page.contains("\nanthill_exporter_series_omitted 1") != has_exporters
+        });
+    }
+    assert_eq!(c1.http("GET /metrics?series=some", &admin).0, 400);
     let metadata = call(&c1, &admin, "metadata?metric=anthill_node_cpu_used_seconds_total").1;
     assert_eq!(metadata["data"]["anthill_node_cpu_used_seconds_total"][0]["type"], "counter");
     let limited = call(&c1, &admin, "series?match[]=up&limit=1").1;

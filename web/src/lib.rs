@@ -18,19 +18,18 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anthill_protocol::rpc::request::Request;
 use anthill_scheduler_bridge::Bridge;
+use axum::Router;
 use axum::extract::{self, State};
 use axum::http::{HeaderValue, header};
 use axum::middleware::{Next, from_fn, from_fn_with_state, map_request_with_state, map_response};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::{get, post};
-use axum::{Extension, Router};
 use tokio::net::TcpListener;
 use tracing::Instrument;
 
 use api::mesos;
-use server::state::{AppState, Session};
+use server::state::AppState;
 use server::{assets, auth, connections, error, plain_http, response_limits};
 
 pub use pages::job::report;
@@ -66,7 +65,6 @@ pub async fn serve(
     let routes = pages::routes()
         .merge(api::routes(&state.base))
         .merge(api::prometheus::routes())
-        .route("/metrics", get(metrics))
         .fallback(error::not_found)
         .method_not_allowed_fallback(error::wrong_method)
         .layer(from_fn(response_limits::limit))
@@ -87,11 +85,6 @@ pub async fn serve(
         .layer(map_request_with_state(state, strip_base))
         .layer(from_fn(log_request));
     connections::serve(listener, https, &proxy_addresses, router).await
-}
-
-async fn metrics(session: Extension<Session>) -> Result<impl IntoResponse, error::HttpError> {
-    let text: String = session.request(Request::Exposition).await?;
-    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 
 /// Runs a request in a span, and logs its status. The query string and the headers are left out,

@@ -192,10 +192,12 @@ impl Maintenance {
         let (used, budget, stacks) = usage.await?;
         let drops_stacks = self.store.are_checkpoints_full.load(Ordering::Relaxed)
             && !self.replicas.are_all_upgraded();
+        let warning = drops_stacks.then(|| CHECKPOINTS_ARE_FULL.to_owned());
+        let warning = warning.or_else(|| self.store.latest.scrape_warning());
         self.mesh.update_report(|report| {
             report.disk_bytes = Some(used);
             report.disk_budget_bytes = budget;
-            report.warning = drops_stacks.then(|| CHECKPOINTS_ARE_FULL.into());
+            report.warning = warning;
         });
         stacks
     }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::Name;
+use anthill_protocol::api::promql::ScrapedSeries;
+use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::telemetry::metric::SeriesKey;
 use anthill_protocol::telemetry::readings::Readings;
 use futures_util::future::join_all;
@@ -12,17 +14,30 @@ use tokio::time::timeout;
 
 use super::QueryEngine;
 use crate::replication::peer_rpc::PeerCall;
-use crate::storage::latest::{LatestQuery, LatestReply, omits_exporter_series};
+use crate::storage::latest::{LatestQuery, LatestReply, is_exporter_series};
 
 /// The lists of keys that a caller has already received, by hash.
 #[derive(Default)]
 pub struct KeyLayouts(HashMap<u64, Arc<[SeriesKey]>>);
 
 impl QueryEngine {
-    /// Whether the cluster is so large that [`Self::readings`] leaves out node_exporter's series,
-    /// unless it is asked for one node or for certain metrics.
-    pub fn omits_exporter_series(&self) -> bool {
-        omits_exporter_series(self.mesh.settings().nodes.len())
+    /// The readings for a scrape of `/metrics`, and whether they leave out node_exporter's series.
+    pub async fn scrape(
+        &self,
+        wanted: ScrapedSeries,
+        max_wait: Duration,
+    ) -> Result<(HashMap<Name, Readings>, bool), ApiError> {
+        let mut nodes = self.readings((None, None), &mut KeyLayouts::default(), max_wait).await;
+        // Each collector judges the cluster's size itself, and a node may have joined while they
+        // answered. Deciding afterwards keeps a scrape from having only some nodes' series.
+        let cluster_nodes = self.mesh.settings().nodes.len();
+        let omits = self.replicas.store.latest.scrape_omits(wanted, cluster_nodes)?;
+        for Readings { keys, values, .. } in nodes.values_mut().filter(|_| omits) {
+            for (_, value) in keys.iter().zip(values).filter(|(key, _)| is_exporter_series(key)) {
+                *value = f64::NAN;
+            }
+        }
+        Ok((nodes, omits))
     }
 
     /// The latest readings of the nodes that report to any collector that answers within

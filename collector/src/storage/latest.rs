@@ -9,6 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::Name;
+use anthill_protocol::api::promql::ScrapedSeries;
+use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::telemetry::metric::SeriesKey;
 use anthill_protocol::telemetry::sample::Row;
 use parking_lot::Mutex;
@@ -17,13 +19,20 @@ use tokio::time::Instant;
 
 const MAX_AGE: Duration = Duration::from_millis(2500);
 const MAX_NODES_WITH_EXPORTER_SERIES: usize = 200;
+/// How long a collector warns of a scrape that lost series. Scrapes are at most five minutes apart.
+const SCRAPE_WARNING_TIME: Duration = Duration::from_secs(600);
 
 /// Whether a query for every metric of every node is answered without node_exporter's series.
 ///
 /// Each node has thousands of them, and some of their labels are its own, so no two nodes share a
 /// list of keys. One scrape of a large cluster would take gigabytes, and time out.
-pub(crate) fn omits_exporter_series(cluster_nodes: usize) -> bool {
+fn omits_exporter_series(cluster_nodes: usize) -> bool {
     cluster_nodes > MAX_NODES_WITH_EXPORTER_SERIES
+}
+
+/// Whether the agent itself gives this series under node_exporter's name.
+pub(crate) fn is_exporter_series(key: &SeriesKey) -> bool {
+    key.has_prometheus_name() && !key.is_external()
 }
 
 /// The series keys that a chunk has introduced so far.
@@ -60,6 +69,8 @@ type NodeState = (Instant, LatestSample, Option<CachedSelection>);
 pub(crate) struct LatestSamples {
     nodes: Mutex<HashMap<Name, NodeState>>,
     keys: Mutex<HashSet<Arc<SeriesKey>>>,
+    /// When a scrape last went without node_exporter's series, although it had not asked for that.
+    scrape_cut_at: Mutex<Option<Instant>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -117,6 +128,39 @@ impl LatestSamples {
         }
     }
 
+    /// Whether a scrape leaves out node_exporter's series. A rule that reads a missing series never
+    /// fires, so a scraper that loses them must either fail or be reported.
+    pub(crate) fn scrape_omits(
+        &self,
+        wanted: ScrapedSeries,
+        cluster_nodes: usize,
+    ) -> Result<bool, ApiError> {
+        match wanted {
+            ScrapedSeries::Anthill => Ok(true),
+            _ if !omits_exporter_series(cluster_nodes) => Ok(false),
+            ScrapedSeries::All => Err(ApiError::Invalid(format!(
+                "a scrape can have node_exporter's series for at most \
+                 {MAX_NODES_WITH_EXPORTER_SERIES} nodes, and the cluster has {cluster_nodes}; get \
+                 them by remote write or PromQL, and scrape /metrics?series=anthill"
+            ))),
+            ScrapedSeries::Automatic => {
+                *self.scrape_cut_at.lock() = Some(Instant::now());
+                Ok(true)
+            }
+        }
+    }
+
+    /// The warning, in words that follow the collector's name, if a scraper is losing series.
+    pub(crate) fn scrape_warning(&self) -> Option<String> {
+        self.scrape_cut_at.lock().filter(|at| at.elapsed() <= SCRAPE_WARNING_TIME).map(|_| {
+            format!(
+                "leaves node_exporter's series out of /metrics, because the cluster has over \
+                 {MAX_NODES_WITH_EXPORTER_SERIES} nodes; get them by remote write or PromQL, and \
+                 scrape /metrics?series=anthill"
+            )
+        })
+    }
+
     pub(crate) fn answer(
         &self,
         LatestQuery { metrics, node: only, mut known_layouts }: LatestQuery,
@@ -133,7 +177,7 @@ impl LatestSamples {
             let select = || {
                 let is_wanted = |column: &usize| {
                     let key = &keys[*column];
-                    let is_omitted = omits && key.has_prometheus_name() && !key.is_external();
+                    let is_omitted = omits && is_exporter_series(key);
                     metrics.as_ref().is_none_or(|all| all.contains(&*key.metric))
                         && !is_omitted
                         && !key.is_misweighted()
@@ -195,5 +239,21 @@ mod tests {
         assert_eq!(names(None, None, 201), ["memory_used_bytes", "node_added"]);
         assert_eq!(names(None, Some(node), 201), all);
         assert_eq!(names(Some("node_load1"), None, 201), ["node_load1"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_scraper_that_loses_series_fails_or_is_reported_for_ten_minutes() {
+        let latest = LatestSamples::default();
+        let omits = |wanted| [200, 201].map(|nodes| latest.scrape_omits(wanted, nodes).ok());
+        assert_eq!(omits(ScrapedSeries::All), [Some(false), None]);
+        assert_eq!(omits(ScrapedSeries::Anthill), [Some(true), Some(true)]);
+        assert_eq!(latest.scrape_omits(ScrapedSeries::Automatic, 200).ok(), Some(false));
+        assert_eq!(latest.scrape_warning(), None);
+
+        assert_eq!(latest.scrape_omits(ScrapedSeries::Automatic, 201).ok(), Some(true));
+        tokio::time::advance(SCRAPE_WARNING_TIME).await;
+        assert!(latest.scrape_warning().is_some());
+        tokio::time::advance(Duration::from_secs(1)).await;
+        assert_eq!(latest.scrape_warning(), None);
     }
 }

@@ -8,6 +8,7 @@ use anthill_collector::KeyLayouts;
 use anthill_formats::prometheus::figures::{self, Figures};
 use anthill_formats::prometheus::write::Exposition;
 use anthill_protocol::alert::{AlertFilter, AlertView};
+use anthill_protocol::api::promql::ScrapedSeries;
 use anthill_protocol::api::status::Status;
 use anthill_protocol::api::view::{MachineState, NodeView};
 use anthill_protocol::rpc::request::ApiError;
@@ -18,10 +19,8 @@ use super::Api;
 use crate::auth::caller::Caller;
 
 const READINGS_TIMEOUT: Duration = Duration::from_secs(5);
-const EXPORTER_SERIES_OMITTED: figures::Family = (
-    "anthill_exporter_series_omitted",
-    "The cluster is too large for a scrape to have node_exporter's series; use remote write.",
-);
+const EXPORTER_SERIES_OMITTED: figures::Family =
+    ("anthill_exporter_series_omitted", "This scrape leaves out node_exporter's series.");
 
 fn one_if(holds: bool) -> Option<f64> {
     Some(u8::from(holds).into())
@@ -179,20 +178,21 @@ impl Api {
         Ok(all)
     }
 
-    pub(crate) async fn exposition(&self, caller: &Caller) -> Result<String, ApiError> {
+    pub(crate) async fn exposition(
+        &self,
+        caller: &Caller,
+        wanted: ScrapedSeries,
+    ) -> Result<String, ApiError> {
         let mut all = self.current_figures(caller).await?;
         let mut jobs = HashSet::new();
         if self.consensus.has_complete_copy() {
             add_allocations(&mut all, &self.node_views(caller));
             jobs = self.add_jobs(&mut all, caller);
         }
-        if self.query_engine.omits_exporter_series() {
+        let (nodes, omits) = self.query_engine.scrape(wanted, READINGS_TIMEOUT).await?;
+        if omits {
             all.add(EXPORTER_SERIES_OMITTED, [], 1.0);
         }
-        let nodes = self
-            .query_engine
-            .readings((None, None), &mut KeyLayouts::default(), READINGS_TIMEOUT)
-            .await;
         Ok(run_blocking(move || {
             let mut text = Exposition::new(&all);
             for (node, readings) in BTreeMap::from_iter(&nodes) {

@@ -146,7 +146,7 @@ impl Api {
             Request::Frameworks => Response::Frameworks(self.framework_views(caller)),
             Request::MetricNames(node) => Response::Names(self.metric_names(node).await?),
             Request::CaCertificate => Response::Text(self.authority.certificate_pem()),
-            Request::Exposition => Response::Text(self.exposition(caller).await?),
+            Request::Exposition(wanted) => Response::Text(self.exposition(caller, wanted).await?),
             Request::Query(query) => Response::Series(self.query(caller, query).await?),
             Request::Promql(request) => Response::Promql(self.promql(caller, request).await),
             Request::Timeline(period) => {

@@ -72,7 +72,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::Promql(_)
         | Request::Timeline(_)
         | Request::MetricNames(_)
-        | Request::Exposition
+        | Request::Exposition(_)
         | Request::CaCertificate
         | Request::Settings
         | Request::Budgets

@@ -1,4 +1,5 @@
-//! Prometheus's HTTP API under `/prometheus/api/v1`, as Grafana and `promtool` use it.
+//! Prometheus's HTTP API under `/prometheus/api/v1`, as Grafana and `promtool` use it, and the
+//! page `/metrics`, which Prometheus scrapes.
 //!
 //! As in Prometheus, parameters come from the query string or a form's body, and unknown ones are
 //! ignored.
@@ -6,15 +7,15 @@
 use anthill_formats::prometheus::api;
 use anthill_promql::parse_duration_ms;
 use anthill_protocol::api::promql::{
-    PromqlError, PromqlOutcome, PromqlQuestion, PromqlRequest, SeriesSearch,
+    PromqlError, PromqlOutcome, PromqlQuestion, PromqlRequest, ScrapedSeries, SeriesSearch,
 };
 use anthill_protocol::rpc::request::Request;
 use anthill_transport::blocking::run_blocking;
 use anthill_transport::memory_budget::MemoryBudget;
-use axum::extract::{self, RawPathParams};
-use axum::http::StatusCode;
-use axum::response::Response;
-use axum::routing::{MethodFilter, MethodRouter, on};
+use axum::extract::{self, RawPathParams, RawQuery};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, MethodRouter, get, on};
 use axum::{Extension, Json, Router};
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -150,6 +151,22 @@ fn constant(data: Value) -> MethodRouter {
     on(GET_OR_POST, Json(json!({"status": "success", "data": data})))
 }
 
+async fn scrape(
+    session: Extension<Session>,
+    RawQuery(query): RawQuery,
+) -> Result<impl IntoResponse, HttpError> {
+    let choice = |text: &str| match &*text.to_ascii_lowercase() {
+        "all" => Some(ScrapedSeries::All),
+        "anthill" => Some(ScrapedSeries::Anthill),
+        _ => None,
+    };
+    let parameters = Parameters::new(query.as_deref(), b"");
+    let wanted = parameters.parsed("series", "choice; use all or anthill", choice)?;
+    let request = Request::Exposition(wanted.unwrap_or(ScrapedSeries::Automatic));
+    let text: String = session.request(request).await?;
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
+}
+
 pub(crate) fn routes() -> Router {
     // Grafana takes a server that lists `features` for Mimir, and then expects a ruler's API.
     let build = json!({
@@ -179,9 +196,11 @@ pub(crate) fn routes() -> Router {
         ("rules", constant(json!({"groups": []}))),
         ("query_exemplars", constant(json!([]))),
     ];
-    routes.into_iter().fold(Router::new(), |router, (path, route)| {
-        router.route(&format!("{PROMETHEUS_ROOT}api/v1/{path}"), route)
-    })
+    routes
+        .into_iter()
+        .fold(Router::new().route("/metrics", get(scrape)), |router, (path, route)| {
+            router.route(&format!("{PROMETHEUS_ROOT}api/v1/{path}"), route)
+        })
 }
 
 #[cfg(test)]

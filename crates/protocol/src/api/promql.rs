@@ -5,6 +5,17 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
+/// Whether a scrape of `/metrics` has node_exporter's series, which only a small cluster can give.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ScrapedSeries {
+    /// The scrape has them, or it fails.
+    All,
+    /// The scrape never has them.
+    Anthill,
+    /// The scrape has them if the cluster is small enough.
+    Automatic,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PromqlRequest {
     pub question: PromqlQuestion,

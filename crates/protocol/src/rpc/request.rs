@@ -13,7 +13,7 @@ use crate::api::import::{ImportOutcome, ImportedJob};
 use crate::api::listing::{QueueQuery, QueueView, TaskSummary};
 use crate::api::priority::{JobPriority, PriorityQuery};
 use crate::api::profile::{Finding, Profile, Script, Series};
-use crate::api::promql::{PromqlError, PromqlOutcome, PromqlRequest};
+use crate::api::promql::{PromqlError, PromqlOutcome, PromqlRequest, ScrapedSeries};
 use crate::api::search::JobFilter;
 use crate::api::stacks::{Snapshot, StackReport, StackSelection};
 use crate::api::status::Status;
@@ -152,7 +152,7 @@ pub enum Request {
     /// The names of the metrics that a node is sending now.
     MetricNames(Name),
     /// The latest values for nodes, jobs and the cluster itself, in Prometheus's text format.
-    Exposition,
+    Exposition(ScrapedSeries),
     /// The certificate of the cluster's authority, in PEM.
     CaCertificate,
     /// A link that signs a browser in, to a job's page or the front page.
@@ -431,7 +431,7 @@ impl Request {
             | Self::Usage(_)
             | Self::Hotspots(_)
             | Self::WeeklyDigest
-            | Self::Exposition
+            | Self::Exposition(_)
             | Self::Promql(_)
             | Self::Timeline(_)
             | Self::DryRun(_)
