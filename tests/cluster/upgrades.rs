@@ -90,7 +90,7 @@ fn the_data_of_format_1_opens_whole_with_or_without_its_catalog() {
 #[test]
 fn a_backup_of_format_1_is_restored_and_a_newer_one_refused() {
     let cluster = with_format_1();
-    succeeded(cluster.shell("rm -r cluster; sed '1s/1/2/' backup >newer").output().unwrap());
+    succeeded(cluster.shell("rm -r cluster; sed '1s/1/3/' backup >newer").output().unwrap());
     cluster.refuses("restore newer", 1, "not a backup that this release can read");
     cluster.run("restore backup");
     cluster.ok(&["up", "--detach", "--port", "0"]);
@@ -102,7 +102,7 @@ fn a_backup_of_format_1_is_restored_and_a_newer_one_refused() {
 fn a_newer_format_is_refused_untouched() {
     for dir in ["collector-1/data", "node-1"] {
         let cluster = with_format_1();
-        cluster.write(&format!("cluster/{dir}/format"), "2");
+        cluster.write(&format!("cluster/{dir}/format"), "3");
         let sums = || {
             succeeded(
                 cluster
@@ -113,7 +113,7 @@ fn a_newer_format_is_refused_untouched() {
         };
         let before = sums();
         let complaint = refused(cluster.output(&["up", "--detach", "--port", "0"]), 1);
-        assert!(complaint.contains("has format \"2\", and this release reads 1"), "{complaint}");
+        assert!(complaint.contains("has format \"3\", and this release reads up to 2"), "{complaint}");
         if dir != "node-1" {
             cluster.refuses("recover --yes --collector collector-1", 1, "has format");
         }

@@ -63,6 +63,10 @@ impl Store {
         let journal = Journal::open(dir.join("journal"), catalog.clone(), disk_guard.clone())?;
         let samples = SampleStore::open(dir, &catalog, disk_guard.clone())?;
         let are_all_upgraded = dir.join(ALL_STORE_STACKS).exists();
+        if are_all_upgraded {
+            // The remedy for a damaged `format` file is to delete it, which lowers the format.
+            disk::raise_format(dir)?;
+        }
         samples.may_store_decimals.store(are_all_upgraded, Ordering::Relaxed);
         let next_segment = catalog.next_segment(Resolution::Raw)?;
         Ok(Self {
@@ -115,6 +119,7 @@ impl Store {
 
     pub(crate) fn note_that_all_store_stacks(&self) -> Result<()> {
         self.disk_guard.admit_records(0)?;
+        disk::raise_format(&self.dir)?;
         disk::save(&self.dir.join(ALL_STORE_STACKS), &true)?;
         self.have_all_stored_stacks.store(true, Ordering::Relaxed);
         self.samples.may_store_decimals.store(true, Ordering::Relaxed);

@@ -21,7 +21,9 @@ use crate::auth::caller::Caller;
 use crate::control::publish::Publisher;
 use crate::error::BridgeError;
 
-const FIRST_LINE: &[u8] = b"Anthill backup 1\n";
+const FIRST_LINE: &[u8] = b"Anthill backup 2\n";
+/// The first line of release 0.1's backups, which differ only in having fewer kinds of history.
+const FIRST_LINE_OF_FORMAT_1: &[u8] = b"Anthill backup 1\n";
 
 #[derive(Serialize, Deserialize)]
 enum BackupRecord {
@@ -133,7 +135,8 @@ impl<R: Read> Backup<R> {
     pub fn open(mut source: R) -> Result<Self, BridgeError> {
         let mut line = Vec::new();
         source.by_ref().take(FIRST_LINE.len() as u64).read_to_end(&mut line).map_err(unreadable)?;
-        match (line == FIRST_LINE).then(|| read(&mut source)).transpose()? {
+        let is_known = line == FIRST_LINE || line == FIRST_LINE_OF_FORMAT_1;
+        match is_known.then(|| read(&mut source)).transpose()? {
             Some(BackupRecord::Cluster(authority, state)) => {
                 Ok(Self { source, authority, state: *state })
             }

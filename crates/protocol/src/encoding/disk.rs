@@ -10,7 +10,10 @@ use serde::de::DeserializeOwned;
 
 use super::codec;
 
-const FORMAT: &str = "1";
+/// The format of a directory that every release can read.
+const FIRST_FORMAT: &str = "1";
+/// The format of a collector's directory that holds data which release 0.1 cannot read.
+const NEWEST_FORMAT: &str = "2";
 pub const HEADER_BYTES: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
@@ -108,21 +111,31 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     codec::decode(record).map(Some).map_err(|error| FileError::damaged(path, error))
 }
 
-/// Marks a new data directory with this release's format. Fails if the directory has a different
-/// format.
+/// Marks a new data directory with the first format. Fails if the directory has a format that this
+/// release cannot read.
 pub fn ensure_format(dir: &Path) -> Result<()> {
-    if check_format(dir)? { Ok(()) } else { replace(&dir.join("format"), FORMAT.as_bytes()) }
+    if check_format(dir)? { Ok(()) } else { replace(&dir.join("format"), FIRST_FORMAT.as_bytes()) }
 }
 
-/// Returns true if `dir` is marked with this release's format, and false if it is unmarked. Any
-/// other format is an error.
+/// Marks a data directory with the newest format. An older release then refuses to open it, where
+/// it would otherwise take the newer kinds of data for damage.
+pub fn raise_format(dir: &Path) -> Result<()> {
+    let path = dir.join("format");
+    if fs::read(&path).is_ok_and(|found| found == NEWEST_FORMAT.as_bytes()) {
+        return Ok(());
+    }
+    replace(&path, NEWEST_FORMAT.as_bytes())
+}
+
+/// Returns true if `dir` is marked with a format that this release reads, and false if it is
+/// unmarked. Any other format is an error.
 pub fn check_format(dir: &Path) -> Result<bool> {
     let path = dir.join("format");
     match fs::read(&path).map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned()) {
-        Ok(found) if found == FORMAT => Ok(true),
+        Ok(found) if found == FIRST_FORMAT || found == NEWEST_FORMAT => Ok(true),
         Ok(found) if found.parse::<u32>().is_ok() => Err(FileError::damaged(
             &path,
-            format!("the data has format {found:?}, and this release reads {FORMAT}"),
+            format!("the data has format {found:?}, and this release reads up to {NEWEST_FORMAT}"),
         )),
         Ok(_) => Err(FileError::damaged(
             &path,
@@ -294,10 +307,21 @@ mod tests {
     }
 
     #[test]
+    fn a_raised_format_is_read_and_never_lowered() {
+        let dir = tempfile::tempdir().unwrap();
+        let format = || fs::read_to_string(dir.path().join("format")).unwrap();
+        ensure_format(dir.path()).unwrap();
+        assert_eq!(format(), "1");
+        raise_format(dir.path()).unwrap();
+        ensure_format(dir.path()).unwrap();
+        assert_eq!(format(), "2");
+    }
+
+    #[test]
     fn a_newer_format_is_refused_untouched() {
         let dir = tempfile::tempdir().unwrap();
-        fs::write(dir.path().join("format"), "2\n").unwrap();
-        assert!(ensure_format(dir.path()).unwrap_err().to_string().contains("format \"2\""));
-        assert_eq!(fs::read_to_string(dir.path().join("format")).unwrap(), "2\n");
+        fs::write(dir.path().join("format"), "3\n").unwrap();
+        assert!(ensure_format(dir.path()).unwrap_err().to_string().contains("format \"3\""));
+        assert_eq!(fs::read_to_string(dir.path().join("format")).unwrap(), "3\n");
     }
 }
