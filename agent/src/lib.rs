@@ -101,7 +101,7 @@ pub async fn run(
     let spool = client.spool().clone();
     let (sampling, samples) =
         sampler::start(attempts.clone(), config.has_exporter_series, move || spool.count_lost());
-    sample_writer::start(
+    let writer_ended = sample_writer::start(
         samples,
         client.clone(),
         attempts.clone(),
@@ -120,7 +120,12 @@ pub async fn run(
             () = stop => {}
         }
         drop(sampling);
-        let _ = tokio::time::timeout(FINAL_UPLOAD_TIMEOUT, client.spool().drained()).await;
+        let all_are_safe = async {
+            // A sample that is being taken, or is still queued, has yet to reach the spool.
+            let _ = writer_ended.await;
+            client.spool().drained().await;
+        };
+        let _ = tokio::time::timeout(FINAL_UPLOAD_TIMEOUT, all_are_safe).await;
     };
     tokio::select! {
         never = client.run() => match never {},

@@ -8,6 +8,7 @@ use anthill_plugins::CustomSensors;
 use anthill_protocol::RandomId;
 use anthill_protocol::node::{Digest, MAX_PROBLEM_BYTES, MAX_PROBLEMS};
 use anthill_protocol::telemetry::sample::Encoder;
+use tokio::sync::oneshot;
 
 use crate::connection::collector_client::CollectorClient;
 use crate::jobs::attempts::Attempts;
@@ -17,14 +18,17 @@ use crate::sensors;
 use crate::workstation::OwnerPolicy;
 
 /// Starts the writer's thread, which ends once the sampler has stopped and `samples` is empty.
+/// The returned channel closes then.
 pub(crate) fn start(
     samples: Receiver<Round>,
     client: Arc<CollectorClient>,
     attempts: Arc<Attempts>,
     local_reactions: Arc<LocalReactions>,
     owner_policy: Option<Arc<OwnerPolicy>>,
-) {
+) -> oneshot::Receiver<()> {
+    let (running, ended) = oneshot::channel();
     std::thread::spawn(move || {
+        let _running = running;
         let mut encoder = Encoder::new(RandomId::generate());
         let mut custom_sensors = CustomSensors::new(local_reactions.local.clone());
         let mut has_warned = false;
@@ -53,4 +57,5 @@ pub(crate) fn start(
             client.spool().append(encoder.encode_with(&sample, &exported), digest);
         }
     });
+    ended
 }
