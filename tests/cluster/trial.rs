@@ -172,9 +172,10 @@ impl Trial {
                     );
                 }
             }
-            // The lists have the jobs' findings, which may still be on their way to a collector.
+            // The JSON leaves out the jobs' findings. A collector may make those at any time, and
+            // cannot pass them on once it is cut off.
             eventually("every collector lists the same jobs", || {
-                let lists = COLLECTORS.map(|collector| site.on(collector).ok(&["jobs", "--all"]));
+                let lists = COLLECTORS.map(|collector| site.on(collector).json(&["jobs", "--all"]));
                 lists.iter().all(|list| *list == lists[0])
             });
             self.long_jobs
@@ -193,6 +194,10 @@ impl Trial {
             same_on_all().iter().all(|pages| pages.iter().all(|page| *page == pages[0])),
             "the profiles differ"
         );
+        eventually("every collector lists the same findings", || {
+            let tables = COLLECTORS.map(|collector| site.on(collector).ok(&["jobs", "--all"]));
+            tables.iter().all(|table| *table == tables[0])
+        });
 
         // Each collector must also hold all the data itself, without asking its peers.
         let_seconds_pass(3.0);
