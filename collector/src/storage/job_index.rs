@@ -10,11 +10,13 @@ use anthill_protocol::job::{JobRecord, JobState, NodeShare};
 use anthill_protocol::{JobId, Revision, User};
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use rustc_hash::FxHashMap;
 
 use super::assessment::Assessment;
 use super::assessment_index::{FindingFilter, IndexedAssessment};
 use super::catalog::Catalog;
 use super::curves::UsageCurves;
+use super::run_spans::BlockSpans;
 use crate::error::Result;
 
 /// The index of a string in the [`Interner`].
@@ -161,7 +163,10 @@ pub(crate) struct IndexedJobs {
     /// The assessments that have arrived before the records that they describe.
     early_assessments: HashMap<JobId, Box<IndexedAssessment>>,
     /// For each user name, the earliest and the latest job that has a uid.
-    uid_history: HashMap<Symbol, [UidUse; 2]>,
+    uid_history: FxHashMap<Symbol, [UidUse; 2]>,
+    /// For each node, the earliest start of a job that was not imported.
+    first_starts_ms: FxHashMap<Symbol, i64>,
+    pub(super) block_spans: BlockSpans,
 }
 
 impl IndexedJobs {
@@ -229,6 +234,11 @@ impl IndexedJobs {
             *first = seen.min(*first);
             *last = seen.max(*last);
         }
+        for part in entry.parts.iter().filter(|_| !entry.is_imported) {
+            let first_ms = self.first_starts_ms.entry(part.node).or_insert(part.start_ms);
+            *first_ms = part.start_ms.min(*first_ms);
+        }
+        self.block_spans.invalidate(job.id);
         let previous = self.jobs.range(..job.id).next_back().map(|(_, previous)| previous);
         let shared = previous.filter(|previous| previous.is_interchangeable_with(&entry)).cloned();
         self.jobs.insert(job.id, shared.unwrap_or_else(|| entry.into()));
@@ -244,6 +254,11 @@ impl IndexedJobs {
             }
             _ => drop(self.early_assessments.insert(stored.job, assessment.into())),
         }
+    }
+
+    /// When the node's first job started, in Unix milliseconds. Imported jobs do not count.
+    pub(crate) fn first_start_on(&self, node: &str) -> Option<i64> {
+        self.first_starts_ms.get(&self.names.find(node)?).copied()
     }
 
     /// The first uid that ran a job under this name.

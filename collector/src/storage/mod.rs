@@ -6,7 +6,7 @@
 //!   returns each `decoded_block`. `rollup_columns` has the layout of a rollup.
 //! - `journal` keeps each job record, job blob, `assessment`, alert and admin action as an `entry` in a log.
 //! - `catalog` indexes both on disk, and `job_index` lists every job in memory, with its `curves`
-//!   and its entry of the `assessment_index`.
+//!   and its entry of the `assessment_index`. `run_spans` finds the jobs of a period in it.
 //! - `checkpoints` and `cache_files` keep the files of running jobs, which are often replaced.
 //! - `latest`, `remote_write_queue` and `unmeasured` are in memory only.
 //! - `disk_guard` and `watermarks` limit what is admitted and record what has expired.
@@ -30,6 +30,7 @@ pub(crate) mod overviews;
 pub(crate) mod read_request;
 pub(crate) mod remote_write_queue;
 pub(crate) mod rollup_columns;
+pub(crate) mod run_spans;
 pub(crate) mod samples;
 pub(crate) mod segment;
 mod segment_set;

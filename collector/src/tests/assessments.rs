@@ -1,7 +1,9 @@
 //! Tests of storing jobs' assessments, and of the reports that read them.
 
 use anthill_protocol::api::profile::Severity;
-use anthill_protocol::api::usage::{Grouping, PackageAccess, UsageQuery, UsageRow};
+use anthill_protocol::api::usage::{
+    Grouping, Groupings, PackageAccess, TableQuery, UsageOrder, UsageQuery, UsageRow,
+};
 use jiff::SignedDuration;
 
 use super::profiles::input;
@@ -214,5 +216,39 @@ fn a_backlog_past_the_limit_is_not_listed() {
         collector.record((1..=count).map(busy).collect());
         let jobs = collector.runtime.block_on(collector.history.records.jobs_being_assessed());
         assert_eq!(jobs.unwrap().map(|jobs| jobs.len()), listed);
+    }
+}
+
+#[test]
+fn each_extra_table_equals_a_report_of_its_own() {
+    let collector = LoneCollector::new();
+    let jobs = [1, 2, 3].map(busy);
+    collector.record(jobs.to_vec());
+    collector.store_assessments(vec![
+        assessment(&jobs[0], &["deadlock"], 0.5),
+        assessment(&jobs[1], &[], 0.0),
+    ]);
+    let report = |query| {
+        let report = collector.history.usage.report(query, LiveUsage::default());
+        collector.runtime.block_on(report).unwrap()
+    };
+    let tables = [
+        (Groupings(Grouping::Node, Some(Grouping::Finding)), false),
+        (Groupings(Grouping::User, Some(Grouping::Finding)), true),
+        (Groupings(Grouping::Job, None), false),
+    ];
+    let sort = UsageOrder::Wasted;
+    let tables =
+        tables.map(|(by, requires_finding)| TableQuery { by, sort, top: 2, requires_finding });
+    let whole = UsageQuery { lists_most_wasteful: true, ..by(Grouping::Account) };
+    let found = report(UsageQuery { extra_tables: tables.into(), ..whole }).extra_tables;
+    let sizes = Vec::from_iter(found.iter().map(|table| (table.rows.len(), table.omitted_rows)));
+    assert_eq!(sizes, [(2, 1), (1, 0), (2, 1)]);
+    for (found, TableQuery { by: Groupings(first, then_by), requires_finding, .. }) in
+        found.iter().zip(tables)
+    {
+        let finding = requires_finding.then(|| "any".into());
+        let own = report(UsageQuery { then_by, sort, top: Some(2), finding, ..by(first) });
+        assert_eq!(found.rows, own.rows);
     }
 }

@@ -413,7 +413,6 @@ fn past_50_000_rows_a_report_by_job_resumes_where_it_stopped() {
 
 #[test]
 fn a_ranking_is_unchanged_by_early_pruning() {
-    // Rows are pruned once their number exceeds twice the wanted number by 1,000.
     for days in [2, 1100] {
         let collector = history_of_long_jobs(&[days, days, 1]);
         let query =
@@ -438,6 +437,51 @@ fn the_most_wasteful_rows_are_those_of_a_report_that_is_sorted_by_waste() {
         assert_eq!((found.len(), sorted.most_wasteful.len()), (5, 0));
         assert!(sorted.rows.iter().all(|row| found.contains(row)), "{found:?}");
     }
+}
+
+#[test]
+fn pages_follow_each_other_through_a_whole_report() {
+    let collector = history_of_long_jobs(&[3, 5, 2, 4]);
+    let report = |query| by_job_and_day(&collector, 5, query).unwrap();
+    let sort = UsageOrder::Allocated;
+    let mut rows = Vec::new();
+    for (page, omitted) in [(0..5, 9), (5..10, 9), (10..15, 10), (15..20, 14)] {
+        let part = report(UsageQuery { sort, page: Some(page), ..UsageQuery::default() });
+        assert_eq!(part.omitted_rows, omitted);
+        rows.extend(part.rows);
+    }
+    assert_eq!(rows, report(UsageQuery { sort, top: Some(20), ..UsageQuery::default() }).rows);
+}
+
+#[test]
+fn a_period_has_its_jobs_whatever_their_ids_and_however_their_records_change() {
+    let collector = LoneCollector::new();
+    let record = |id: JobId, revision, seconds: Range<i64>| {
+        let origin = Origin { cluster: "old".into(), sub_cluster: None, job: id.key() };
+        let mut job = JobRecord {
+            origin: Some(origin.into()),
+            started_at: Timestamp::from_second(seconds.start).ok(),
+            ended_at: Timestamp::from_second(seconds.end).ok(),
+            ..ended(id, JobState::Completed, Some(1.0))
+        };
+        job.revision.index += revision;
+        collector.record(vec![job]);
+    };
+    let jobs_in = |seconds: Range<i64>| {
+        let [from, to] = [seconds.start, seconds.end].map(|at| Timestamp::from_second(at).ok());
+        let query = UsageQuery { by: Grouping::Job, from, to, ..UsageQuery::default() };
+        let report = collector.history.usage.report(query, LiveUsage::default());
+        let rows = collector.runtime.block_on(report).unwrap().rows;
+        Vec::from_iter(rows.into_iter().map(|row| row.key)).join(" ")
+    };
+    record(JobId::new(1023).task(JobId::MAX_INDEX), 0, 300..400);
+    record(JobId::new(1024), 0, 100..200);
+    record(JobId::new(5000), 0, 200..200);
+    assert_eq!(jobs_in(0..1000), "1023_999999 1024 5000");
+    assert_eq!([0..100, 100..200, 200..300].map(jobs_in), ["", "1024", "5000"]);
+
+    record(JobId::new(1024), 1, 100..500);
+    assert_eq!(jobs_in(400..1000), "1024");
 }
 
 #[test]

@@ -55,6 +55,11 @@ impl Calendar {
         (period < self.labels.len()).then_some(period)
     }
 
+    /// Whether anything from `start_ms` up to and including `end_ms` is in some period.
+    pub(super) fn overlaps(&self, start_ms: i64, end_ms: i64) -> bool {
+        start_ms < self.edges[self.labels.len()] && self.edges[0] <= end_ms
+    }
+
     /// Each period that the span overlaps, with the overlap as a range of fractions of the span.
     pub(super) fn shares(
         &self,

@@ -1,11 +1,11 @@
 //! The CPU time that nodes had on offer, against which utilisation is measured.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use anthill_protocol::Name;
 
 use super::LiveUsage;
-use crate::storage::job_index::{IndexedJobs, Symbol};
+use crate::storage::job_index::IndexedJobs;
 
 /// A set of nodes, each of which offers its CPUs from some time on.
 #[derive(Default)]
@@ -55,11 +55,13 @@ pub(super) struct Capacities<'a> {
 }
 
 impl<'a> Capacities<'a> {
-    /// Each node counts from when it joined, but not from before `first_job_ms`.
+    /// Each node counts from when it joined, but not from before `first_job_ms`. A node that left
+    /// and joined again counts from its own first job.
     pub(super) fn new(live: &'a LiveUsage, index: &IndexedJobs, first_job_ms: i64) -> Self {
-        let late = late_nodes(live, index, first_job_ms);
         let offer = |name: &Name| {
-            let since_ms = late.get(name).copied().unwrap_or(first_job_ms);
+            let joined_ms = live.joined_at.get(name).map_or(first_job_ms, |at| at.as_millisecond());
+            let used_ms = index.first_start_on(name.as_str()).unwrap_or(joined_ms);
+            let since_ms = joined_ms.min(used_ms).max(first_job_ms);
             Some((since_ms, *live.nodes.get(name)?))
         };
         let partitions = live.partitions.iter().map(|(partition, nodes)| {
@@ -72,27 +74,4 @@ impl<'a> Capacities<'a> {
             nodes: nodes.collect(),
         }
     }
-}
-
-/// Returns the nodes that joined after the cluster's first job, each with the time from which it
-/// counts. A node that left and joined again counts from its first job.
-fn late_nodes<'a>(
-    live: &'a LiveUsage,
-    index: &IndexedJobs,
-    first_job_ms: i64,
-) -> BTreeMap<&'a Name, i64> {
-    let joined = live.joined_at.iter().map(|(name, at)| (name, at.as_millisecond()));
-    let mut late = BTreeMap::from_iter(joined.filter(|(_, at_ms)| *at_ms > first_job_ms));
-    let with_jobs =
-        late.iter_mut().filter_map(|(name, at_ms)| Some((index.names.find(name.as_str())?, at_ms)));
-    let mut with_jobs: HashMap<Symbol, &mut i64> = with_jobs.collect();
-    if !with_jobs.is_empty() {
-        let own_jobs = index.jobs.values().filter(|job| !job.is_imported);
-        for part in own_jobs.flat_map(|job| job.parts.iter()) {
-            if let Some(since_ms) = with_jobs.get_mut(&part.node) {
-                **since_ms = part.start_ms.min(**since_ms);
-            }
-        }
-    }
-    late
 }

@@ -1,6 +1,6 @@
 //! Totals the CPU time of a period's jobs by function and by library, from their assessments.
 
-use anthill_protocol::api::usage::{Grouping, Hotspot, Hotspots, UsageQuery};
+use anthill_protocol::api::usage::{Hotspot, Hotspots, UsageQuery};
 use anthill_protocol::rpc::request::ApiError;
 use jiff::Timestamp;
 
@@ -28,8 +28,7 @@ impl Totals {
 impl UsageReporter {
     /// Reports on the jobs that the query's period and filters select. Only admins may see this.
     pub async fn hotspots(&self, query: UsageQuery, live: LiveUsage) -> Result<Hotspots, ApiError> {
-        let query =
-            UsageQuery { by: Grouping::Job, then_by: None, every: None, resume_at: None, ..query };
+        let query = UsageQuery { every: None, resume_at: None, ..query };
         self.with_curves(query, live, Timestamp::now(), |pass, sampled| Ok(pass.hotspots(sampled)))
             .await
     }
@@ -47,7 +46,7 @@ impl UsagePass<'_> {
             self.split(id, entry, sampled, &mut pieces);
             // Only the pieces of an attempt with call stacks know whether it was deadlocked.
             let mut profiled = f64::NAN;
-            for (_, piece) in &pieces {
+            for piece in pieces.iter().map(|piece| &piece.sum) {
                 all_seconds = plus(all_seconds, piece.used);
                 if !piece.deadlocked.is_nan() {
                     profiled = plus(profiled, piece.used);

@@ -3,12 +3,12 @@
 use std::cmp::Ordering;
 
 use anthill_protocol::api::usage::{
-    Grouping, NO_FINDING_KEY, PackageAccess, UNFINISHED_KEY, UNKNOWN_KEY,
+    Grouping, Groupings, NO_FINDING_KEY, PackageAccess, UNFINISHED_KEY, UNKNOWN_KEY,
 };
 use anthill_protocol::{JobId, User};
 
 use super::UsagePass;
-use crate::storage::job_index::{AttemptPart, IndexedJob, Symbol};
+use crate::storage::job_index::{IndexedJob, Symbol};
 
 /// A row's period, and its value for each of the report's groupings. A value is a job's id, or a
 /// symbol with any further detail in its high half.
@@ -20,13 +20,18 @@ const UNFINISHED: u64 = u64::MAX - 1;
 const NO_FINDING: u64 = u64::MAX - 2;
 
 impl UsagePass<'_> {
-    pub(super) fn key_of(&self, id: JobId, entry: &IndexedJob, part: &AttemptPart) -> [u64; 2] {
-        let groupings = self.query.groupings();
-        let value = |by| self.value(by, id, entry, part);
+    pub(super) fn key_of(
+        &self,
+        groupings: Groupings,
+        id: JobId,
+        entry: &IndexedJob,
+        node: Symbol,
+    ) -> [u64; 2] {
+        let value = |by| self.value(by, id, entry, node);
         [value(groupings.0), groupings.1.map_or(0, value)]
     }
 
-    fn value(&self, by: Grouping, id: JobId, entry: &IndexedJob, part: &AttemptPart) -> u64 {
+    fn value(&self, by: Grouping, id: JobId, entry: &IndexedJob, node: Symbol) -> u64 {
         match (by, &entry.assessment) {
             // A user name's former holder gets a separate row, whose value has the uid plus one in
             // its high half.
@@ -39,7 +44,7 @@ impl UsagePass<'_> {
                 u64::from(entry.user) << Symbol::BITS | u64::from(entry.account)
             }
             (Grouping::Partition, _) => entry.partition.into(),
-            (Grouping::Node, _) => part.node.into(),
+            (Grouping::Node, _) => node.into(),
             (Grouping::Job, _) => id.key(),
             (Grouping::Name, _) => entry.name.into(),
             (Grouping::Application | Grouping::Finding, None) => {
@@ -92,9 +97,9 @@ impl UsagePass<'_> {
         }
     }
 
-    pub(super) fn compare_keys(&self, ours: &Key, theirs: &Key) -> Ordering {
+    pub(super) fn compare_keys(&self, groupings: Groupings, ours: &Key, theirs: &Key) -> Ordering {
         let parts = |values: [u64; 2]| {
-            self.query.groupings().iter().zip(values).map(|(by, value)| self.label_parts(by, value))
+            groupings.iter().zip(values).map(|(by, value)| self.label_parts(by, value))
         };
         parts(ours.1).cmp(parts(theirs.1)).then(ours.0.cmp(&theirs.0))
     }

@@ -6,8 +6,10 @@ use anthill_protocol::job::Usage;
 use anthill_protocol::{AttemptId, Name};
 use parking_lot::Mutex;
 
-/// A request asks at most this many nodes. If it needs more, it uses their recent answers.
-const MAX_ASKED_NODES: usize = 1000;
+/// The nodes' answers are remembered if jobs are running on more nodes than this.
+const LARGE_CLUSTER_NODES: usize = 1000;
+/// A request that needs more nodes than this uses their remembered answers, if there are any.
+const MAX_ASKED_NODES: usize = 32;
 
 /// Each attempt's usage so far on each of its nodes.
 pub(crate) type Totals = HashMap<(AttemptId, Name), Usage>;
@@ -22,7 +24,7 @@ fn nodes_of(jobs: &[(AttemptId, Vec<Name>)]) -> BTreeSet<Name> {
 /// Returns the nodes whose answers are worth remembering, which is none in a small cluster.
 pub(crate) fn nodes_to_remember(jobs: &[(AttemptId, Vec<Name>)]) -> Vec<Name> {
     let nodes = nodes_of(jobs);
-    if nodes.len() > MAX_ASKED_NODES { Vec::from_iter(nodes) } else { Vec::new() }
+    if nodes.len() > LARGE_CLUSTER_NODES { Vec::from_iter(nodes) } else { Vec::new() }
 }
 
 impl RecentTotals {
@@ -37,12 +39,20 @@ impl RecentTotals {
         if nodes.len() <= MAX_ASKED_NODES {
             return (Totals::new(), nodes);
         }
-        let remembered = self.0.lock().clone();
-        let unknown = jobs.iter().flat_map(|(attempt, nodes)| {
-            nodes.iter().filter(|&node| !remembered.contains_key(&(*attempt, node.clone())))
-        });
-        let unknown = unknown.cloned().collect();
-        (remembered, unknown)
+        let remembered = self.0.lock();
+        let mut known = Totals::new();
+        let mut unknown = BTreeSet::new();
+        for (attempt, nodes) in jobs {
+            for node in nodes {
+                let key = (*attempt, node.clone());
+                if let Some(usage) = remembered.get(&key) {
+                    known.insert(key, *usage);
+                } else {
+                    unknown.insert(key.1);
+                }
+            }
+        }
+        (known, unknown)
     }
 }
 
@@ -53,9 +63,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn past_1000_nodes_only_those_without_a_recent_answer_are_asked() {
+    fn answers_are_remembered_past_1000_nodes_and_used_by_requests_for_more_than_32() {
         let attempt = AttemptId { job: JobId::new(1), number: 1 };
-        for (count, remembered, asked) in [(1000, 0, 1000), (1001, 1001, 1)] {
+        for (count, remembered, asked) in [(32, 0, 32), (33, 0, 1), (1000, 0, 1), (1001, 1001, 1)] {
             let nodes: Vec<Name> = (0..count).map(|n| format!("n{n}").parse().unwrap()).collect();
             let recent = RecentTotals::default();
             let answers = nodes[1..].iter().map(|node| ((attempt, node.clone()), Usage::default()));

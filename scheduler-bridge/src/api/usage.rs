@@ -97,7 +97,13 @@ impl Api {
     ) -> Result<UsageReport, ApiError> {
         self.resolve_finding(&mut query.finding)?;
         let is_assessed = |by| matches!(by, Grouping::Application | Grouping::Finding);
-        if query.finding.is_some() || query.groupings().iter().any(is_assessed) {
+        let reads_assessments = query.finding.is_some()
+            || query.groupings().iter().any(is_assessed)
+            || query
+                .extra_tables
+                .iter()
+                .any(|it| it.requires_finding || it.by.iter().any(is_assessed));
+        if reads_assessments {
             self.await_assessments(caller, |_| true).await?;
         } else {
             self.await_assessments(caller, was_stopped).await?;

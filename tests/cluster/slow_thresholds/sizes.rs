@@ -117,17 +117,20 @@ fn the_front_page_lists_16_nodes_and_of_more_only_those_with_problems() {
 
 #[test]
 #[ignore = "imports 501 jobs"]
-fn the_usage_page_has_the_500_largest_rows() {
+fn the_usage_page_has_100_rows_and_links_to_the_rest() {
     let cluster = Cluster::start();
     let page = || cluster.get("/usage?by=user&from=-30d");
     let large = |number| format!("{number}|large{number}|DAY|3600|n1|8");
     let small = "1|small|DAY|60|n1|1".to_owned();
-    succeeded(import_sacct(&cluster, (2..=500).map(large).chain([small])));
-    assert!(page().contains(">small<"));
-    succeeded(import_sacct(&cluster, [large(501)]));
+    succeeded(import_sacct(&cluster, (2..=100).map(large).chain([small])));
+    assert!(page().contains(">small<") && !page().contains("page=2"));
+    succeeded(import_sacct(&cluster, [large(101)]));
     let page = page();
-    assert!((2..=501).all(|number| page.contains(&format!(">large{number}<"))));
-    assert!(!page.contains(">small<") && page.contains("These are the 500 largest"));
+    assert!((2..=101).all(|number| page.contains(&format!(">large{number}<"))));
+    assert!(!page.contains(">small<") && page.contains("from=-30d&#38;page=2#rows"), "{page}");
+    let second = cluster.get("/usage?by=user&from=-30d&page=2");
+    assert!(second.contains(">small<") && second.contains("Rows 101 to 101 of 101"));
+    assert!(cluster.get("/usage?page=3").contains("The list ends before this page"));
 }
 
 #[test]

@@ -96,6 +96,13 @@ impl FilterForm {
         parsed.map_err(|error| self.refuse_field(name, error)).ok()
     }
 
+    /// Parses the number of a list's page. It is then dropped, since it is not one of the filters.
+    pub(super) fn take_page_number(&mut self) -> Option<usize> {
+        let number = self.parse("page", |text| text.parse().map_err(|_| "write a whole number"));
+        self.fields.retain(|(name, _)| name != "page");
+        number
+    }
+
     /// Parses every field but those of the period. A bad field is left out, and its error is noted.
     pub(super) fn read<T: DeserializeOwned + Default>(&mut self) -> T {
         let mut parsed = T::default();

@@ -1,8 +1,8 @@
 //! The monthly report: a month's usage as one HTML file, with no scripts, that is laid out for paper.
 
-use anthill_protocol::api::search::ANY_FINDING;
 use anthill_protocol::api::usage::{
-    Grouping, Groupings, UsageOrder, UsagePeriod, UsageQuery, UsageReport, UsageRow,
+    Grouping, Groupings, TableQuery, UsageOrder, UsagePeriod, UsageQuery, UsageReport, UsageRow,
+    UsageTable,
 };
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::units::{self, format_count};
@@ -15,7 +15,7 @@ use serde::Deserialize;
 use super::format;
 use super::usage::{WHO_NEEDS_HELP, key_text};
 
-const MAX_ROWS: usize = 12;
+const MAX_ROWS: u8 = 12;
 
 /// The month and the jobs to report on.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -60,7 +60,7 @@ struct Table {
     title: &'static str,
     note: &'static str,
     by: Groupings,
-    report: UsageReport,
+    report: UsageTable,
 }
 
 impl Table {
@@ -211,27 +211,35 @@ impl MonthlyReport {
                 user: self.user.clone(),
                 account: self.account.clone(),
                 partition: self.partition.clone(),
-                top: Some(MAX_ROWS),
+                // Only the totals and the extra tables are used.
+                by: Grouping::Partition,
+                top: Some(0),
                 ..UsageQuery::default()
             })
         };
         let query = whole_month(month)?;
         let before = usage(whole_month(months[1])?).await?;
         let daily = usage(UsageQuery { every: Some(UsagePeriod::Day), ..query.clone() }).await?;
-        let mut tables = Vec::new();
-        for (title, note, by, sort) in TABLES {
-            let finding = (by == WHO_NEEDS_HELP).then(|| ANY_FINDING.into());
-            let query = UsageQuery { by: by.0, then_by: by.1, sort, finding, ..query.clone() };
-            tables.push(Table { title, note, by, report: usage(query).await? });
+        let extra_tables = TABLES.map(|(_, _, by, sort)| TableQuery {
+            by,
+            sort,
+            top: MAX_ROWS,
+            requires_finding: by == WHO_NEEDS_HELP,
+        });
+        let whole = usage(UsageQuery { extra_tables: extra_tables.into(), ..query }).await?;
+        if whole.extra_tables.len() != TABLES.len() {
+            return Err(invalid(&"the monthly report needs a collector that has been upgraded"));
         }
         let total = |report: &UsageReport| report.totals.first().cloned().unwrap_or_default();
-        let totals = [total(&tables[0].report), total(&before)];
+        let totals = [total(&whole), total(&before)];
         // A table whose only row is the total again says nothing.
         let is_informative = |table: &Table| match table.by.0 {
             Grouping::Account | Grouping::Partition => table.report.rows.len() > 1,
             _ => !table.report.rows.is_empty(),
         };
-        tables.retain(is_informative);
+        let tables = TABLES.into_iter().zip(whole.extra_tables);
+        let tables = tables.map(|((title, note, by, _), report)| Table { title, note, by, report });
+        let tables = tables.filter(is_informative).collect();
         let is_complete = month.last_of_month() < now.date();
         let page = ReportPage {
             title: format!("Cluster usage in {}", month.strftime("%B %Y")),

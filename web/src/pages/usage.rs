@@ -11,11 +11,12 @@ use axum::Extension;
 use jiff::{Timestamp, ToSpan};
 
 use super::form::{FilterForm, FormPageResult};
+use super::pager::{self, Pager};
 use super::{Frame, Tile, format, render};
 use crate::server::parameters::{SearchParameters, UsageParameters};
 use crate::server::state::Session;
 
-const SHOWN_ROWS: usize = 500;
+const ROWS_PER_PAGE: usize = 100;
 const OFFERED_MONTHS: usize = 24;
 /// The reports that answer the most common questions, each with its title, keys and order.
 const VIEWS: [(&str, Groupings, UsageOrder); 4] = [
@@ -35,6 +36,7 @@ struct UsagePage {
     finding_kinds: Vec<String>,
     /// The report and what follows from it are empty if the form has an error.
     report: UsageReport,
+    pager: Pager,
     tiles: [Tile; 4],
     wasteful: Vec<UsageRow>,
 }
@@ -195,13 +197,16 @@ pub(super) fn wasteful(report: &UsageReport) -> Vec<UsageRow> {
 }
 
 pub(super) async fn page(session: Extension<Session>, mut form: FilterForm) -> FormPageResult {
+    let page_number = form.take_page_number();
+    let first_row = pager::offset(page_number, ROWS_PER_PAGE);
     let typed: UsageParameters = form.read();
     let [from, to] = form.period(Some("-30d"));
     let query = UsageQuery {
         from,
         to,
         zone: Some(form.zone_name()),
-        top: Some(SHOWN_ROWS),
+        top: None,
+        page: Some(first_row..first_row.saturating_add(ROWS_PER_PAGE)),
         lists_most_wasteful: true,
         sort: typed.sort.unwrap_or(UsageOrder::Allocated),
         ..typed.clone().query()?
@@ -210,7 +215,8 @@ pub(super) async fn page(session: Extension<Session>, mut form: FilterForm) -> F
         UsageParameters { by: query.groupings(), then_by: None, format: None, top: None, ..typed };
     // The tiles and the most wasteful rows cover the whole range, so a report that is divided into
     // periods needs a second one.
-    let undivided = query.every.map(|_| UsageQuery { every: None, top: Some(1), ..query.clone() });
+    let undivided =
+        query.every.map(|_| UsageQuery { every: None, page: Some(0..0), ..query.clone() });
     let report: Option<UsageReport> = form.request(&session, Request::Usage(query)).await?;
     let undivided: Option<UsageReport> = match undivided.filter(|_| report.is_some()) {
         Some(query) => Some(session.request(Request::Usage(query)).await?),
@@ -220,7 +226,10 @@ pub(super) async fn page(session: Extension<Session>, mut form: FilterForm) -> F
     let whole = undivided.as_ref().unwrap_or(&report);
     // The table already starts with the most wasteful rows, if it is sorted by waste.
     let is_redundant = asked.sort == Some(UsageOrder::Wasted) && asked.every.is_none();
+    let row_count = report.rows.len() + report.omitted_rows as usize;
+    let link = |page| format!("{}&page={page}#rows", form.link(&asked));
     let page = UsagePage {
+        pager: Pager::new(page_number, ROWS_PER_PAGE, row_count, link),
         frame: session.frame("Usage", false),
         finding_kinds: finding_kinds(&session).await?,
         tiles: tiles(whole),
