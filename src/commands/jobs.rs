@@ -15,8 +15,6 @@ use anthill_protocol::units::{format_duration, format_name, format_size};
 use anthill_protocol::{JobId, Name};
 use anyhow::{Result, bail};
 
-use super::upgrade_check::require_upgraded_daemons;
-
 pub(super) const CSV_COLUMNS: &str = "id name user state exit_code reason nodes submitted_at started_at \
     ended_at elapsed_seconds requested.cpus_per_task requested.memory_bytes requested.time_seconds \
     usage.cpu_seconds usage.memory_peak_bytes usage.read_bytes usage.written_bytes url \
@@ -145,11 +143,7 @@ pub(super) async fn list(client: &Client, filter: JobFilter, format: Format) -> 
     let includes_findings =
         filter.includes_findings || filter.finding.is_some() || format == Format::Table;
     let filter = JobFilter { is_live: true, includes_others: true, includes_findings, ..filter };
-    let is_by_finding = filter.finding.is_some();
     let jobs = client.jobs(filter).await?;
-    if is_by_finding {
-        require_upgraded_daemons(client, "--finding").await?;
-    }
     if format == Format::Csv && includes_findings {
         return output::csv(&format!("{CSV_COLUMNS} findings"), jobs.iter().map(csv_row));
     }

@@ -34,7 +34,6 @@ mod steps;
 mod submit;
 mod top;
 mod update;
-mod upgrade_check;
 mod usage;
 mod web_access;
 

@@ -16,7 +16,6 @@ use anthill_protocol::units::{format_count, format_duration, format_size};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::upgrade_check::require_upgraded_daemons;
 use crate::cli::rules::{Edit, PolicyOptions, ReservationPolicyOptions, RulesCommand};
 
 const USAGE_COLUMNS: &str = "shares max_jobs max_cpus max_gpus max_queued jobs cpus gpus queued decayed_cpu_seconds \
@@ -97,20 +96,7 @@ pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client
             RuleChange::User(name, Some(limits))
         }
     };
-    refuse_if_it_would_be_dropped(client, &rule_change).await?;
     super::admin::send_admin_request(client, AdminRequest::Rule(rule_change)).await.map(drop)
-}
-
-async fn refuse_if_it_would_be_dropped(client: &Client, change: &RuleChange) -> Result<()> {
-    let is_newer = match change {
-        RuleChange::Account(_, Some(account)) => account.has_newer_settings(),
-        RuleChange::Policy(policy) => !policy.public_queue,
-        _ => false,
-    };
-    if is_newer {
-        require_upgraded_daemons(client, "this setting").await?;
-    }
-    Ok(())
 }
 
 /// Merges several JSON objects into one.

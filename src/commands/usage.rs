@@ -13,7 +13,6 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use jiff::Timestamp;
 
-use super::upgrade_check::require_upgraded_daemons;
 use crate::cli::FormatArg;
 use crate::cli::history::{OwnerFilter, UsageOptions, UsageScope};
 
@@ -118,9 +117,6 @@ pub(super) async fn usage(
     let report =
         export::fetch_all_usage(query.clone(), |query| client.request(Request::Usage(query)))
             .await?;
-    if query.finding.is_some() || then_by.is_some() {
-        require_upgraded_daemons(client, "a report by two keys or with --finding").await?;
-    }
     if query.top.is_none() && report.omitted_rows > 0 {
         let shown = report.rows.len() as u64;
         let all = shown + report.omitted_rows;

@@ -15,6 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::deployment::local::{LocalCluster, is_trusted};
 use crate::deployment::machine::{Daemon, Machine, PLUGINS_DIR};
+use crate::upgrade_check;
 
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long to retry a request while daemons are busy, or drop the connection as they do when
@@ -129,8 +130,19 @@ impl Client {
         }
     }
 
-    /// Sends a request and returns the response, retrying while the daemons are busy or restarting.
+    /// Sends a request and returns the response. Fails if a daemon is too old for any part of it.
     pub async fn request<T: FromResponse>(&self, request: Request) -> Result<T, ApiError> {
+        if let Some(part) = upgrade_check::newer_part(&request) {
+            // The first release cannot read a request for the budgets, so that request shows
+            // whether one of its daemons is on the way.
+            self.send(Request::Budgets, part).await?;
+        }
+        T::from_response(self.send(request, "this command").await?)
+    }
+
+    /// Sends a request, retrying while the daemons are busy or restarting. `what` names the request
+    /// if a daemon is too old for it.
+    async fn send(&self, request: Request, what: &str) -> Answer {
         let token = std::env::var("ANTHILL_TOKEN").ok().map(|token| token.trim().to_owned());
         let token = token.filter(|token| !token.is_empty() && self.local().is_none());
         if matches!(request, Request::Act { action: JobAction::Cancel | JobAction::Requeue, .. })
@@ -154,13 +166,14 @@ impl Client {
             let mut is_busy = false;
             let mut limit = None;
             for dir in self.daemon_dirs() {
-                match exchange(&dir, &asked).await {
+                let answer = exchange(&dir, &asked).await;
+                match answer.map(|it| it.map_err(|error| upgrade_check::explain(error, what))) {
                     Ok(Err(ApiError::NotNow(why))) => break 'tries why,
                     Ok(Err(ApiError::Unavailable(why))) => {
                         may_have_arrived = true;
                         break 'tries why;
                     }
-                    Ok(answer) => return T::from_response(answer?),
+                    Ok(answer) => return answer,
                     Err(NoResponse::Dropped) => may_have_arrived = true,
                     Err(NoResponse::Busy) => is_busy = true,
                     Err(NoResponse::OverLimit(why)) => {

@@ -5,6 +5,7 @@
 //! - `terminal` reads input files, and prints tables, CSV, JSON, messages and progress bars.
 //! - `deployment` finds the directories, configuration and daemons of a local cluster or of an
 //!   enrolled machine.
+//! - `upgrade_check` recognises daemons that are too old for a request.
 //! - `client` sends requests through the socket of any daemon on this machine. Start reading here.
 //! - `lifecycle` configures, starts and stops a local cluster.
 //! - `job` parses a job's options and script, submits it, and runs jobs and steps in the
@@ -15,3 +16,4 @@ pub mod deployment;
 pub mod job;
 pub mod lifecycle;
 pub mod terminal;
+mod upgrade_check;

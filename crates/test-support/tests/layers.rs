@@ -20,7 +20,7 @@ const LAYERS: &[(&str, &str)] = &[
         "parallel error encoding storage replication records ingest query promql remote_write \
          profile usage maintenance history",
     ),
-    ("crates/client/src", "terminal deployment client lifecycle job"),
+    ("crates/client/src", "terminal deployment upgrade_check client lifecycle job"),
     ("crates/consensus/src", "logging state storage raft"),
     ("crates/executor/src", "os containment usage attempt step supervisor"),
     ("crates/formats/src", "clustercockpit export prometheus"),
