@@ -50,7 +50,8 @@ fn rank(node: &Name, usage: &RankUsage) -> RankView {
         node: node.clone(),
         cpu_seconds: Some(usage.cpu_seconds),
         mpi_fraction: is_sampled.then(|| rounded(usage.breakdown.mpi_fraction().unwrap_or(0.0))),
-        memory_peak_bytes: Some(usage.memory_peak_bytes),
+        // Every process has some memory, so zero means that the rank was never measured.
+        memory_peak_bytes: Some(usage.memory_peak_bytes).filter(|bytes| *bytes > 0),
         work_seconds: is_work_known.then(|| rounded(usage.work_seconds())),
         time: time_spent(&usage.breakdown),
         wrong_launcher: usage.wrong_launcher,
@@ -65,7 +66,13 @@ fn ranks(
     attempt_profiles: &[(Name, AttemptProfile)],
 ) -> Vec<RankView> {
     let seen = attempt_profiles.iter().flat_map(|(node, attempt_profile)| {
-        attempt_profile.ranks.iter().map(|one| rank(node, one))
+        // A rank's own figure can count mapped files and shared pages that the job's peak on its
+        // node rightly leaves out.
+        let ceiling = attempt_profile.memory_peak_bytes.or(usage.memory_peak_bytes);
+        attempt_profile.ranks.iter().map(move |one| {
+            let memory_peak_bytes = one.memory_peak_bytes.min(ceiling.unwrap_or(u64::MAX));
+            rank(node, &RankUsage { memory_peak_bytes, ..*one })
+        })
     });
     let mut ranks: Vec<RankView> = seen.collect();
     if let ([], [NodeShare { node, tasks: 1, .. }], None) =
@@ -91,12 +98,6 @@ fn ranks(
             time: if attempt_profiles.is_empty() { TimeSpent::default() } else { whole.time },
             ..whole
         });
-    }
-    // A rank's own figure can count mapped files and shared pages that the job's rightly leaves out.
-    if let Some(ceiling) = usage.memory_peak_bytes {
-        for rank in &mut ranks {
-            rank.memory_peak_bytes = rank.memory_peak_bytes.min(Some(ceiling));
-        }
     }
     ranks.sort_by_key(|one| one.rank);
     ranks
