@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use anthill_protocol::JobId;
 use anthill_protocol::alert::{ActionOutcome, Alert, AlertAction, AlertState, AlertView};
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
@@ -31,6 +32,8 @@ pub(super) struct Delivery {
     view: AlertView,
     action: AlertAction,
     id: String,
+    /// The job's array, if the alert reports the end of one of its tasks.
+    array: Option<JobId>,
     /// A link to the alerts page, or to the job's page.
     pub(super) link: Option<String>,
     /// The e-mail's body, if it says more than the alert's message.
@@ -43,7 +46,10 @@ impl Delivery {
         let resolved_at = alert.resolved_at.filter(|_| record.on == AlertState::Resolved);
         let view = AlertView { state: record.on, resolved_at, ..alert.view() };
         let id = format!("{}.{}.{index}", alert.since.as_millisecond(), alert.occurrence);
-        Self { view, action: record.action.clone(), id, link: None, email_body: None }
+        let is_about_end = alert.is_event() && record.on == AlertState::Firing;
+        let task = alert.subject.job.filter(|job| is_about_end && job.index().is_some());
+        let array = task.map(JobId::submission);
+        Self { view, action: record.action.clone(), id, array, link: None, email_body: None }
     }
 
     fn headline(&self) -> String {
@@ -108,7 +114,13 @@ impl Delivery {
         let AlertView { id, since, .. } = &self.view;
         let plain = || format!("{}\n\nAlert: {id}\nSince: {since:.0}\n", self.headline());
         let link = self.link.as_ref().map_or(String::new(), |link| format!("\n{link}\n"));
-        let body = [self.email_body.clone().unwrap_or_else(plain), link].concat();
+        let other_tasks = self.array.map_or(String::new(), |array| {
+            format!(
+                "\nYou get this e-mail once for the whole array. To list every task that\n\
+                 met the condition, run: anthill alerts --all --job {array}\n"
+            )
+        });
+        let body = [self.email_body.clone().unwrap_or_else(plain), other_tasks, link].concat();
         mail.send(to, &self.id, &format!("[Anthill] {}", self.headline()), body)
     }
 

@@ -1,7 +1,11 @@
 //! Gives each newly assessed job to the reactions about finished jobs.
 
+use std::collections::HashSet;
+
 use anthill_collector::{Assessment, HistoryError};
 use anthill_plugins::reactions::{FinishedJob, JobFacts, JobFinding};
+use anthill_protocol::JobId;
+use anthill_protocol::alert::{ActionOutcome, ActionRecord, Alert, AlertAction, AlertFilter};
 use anthill_protocol::job::JobRecord;
 use anthill_transport::blocking::run_blocking;
 
@@ -9,6 +13,7 @@ use super::alerts::Alerting;
 use super::notifications::derived_id;
 
 const MAX_JOBS_PER_SECOND: usize = 200;
+const ALREADY_MAILED: &str = "the recipient has been told of another task of this array";
 
 fn facts(job: &JobRecord, assessment: &Assessment) -> Option<JobFacts> {
     let ended_at = job.uncorrected_end().or(job.ended_at)?;
@@ -34,6 +39,52 @@ fn facts(job: &JobRecord, assessment: &Assessment) -> Option<JobFacts> {
 }
 
 impl Alerting {
+    /// Whether a stored alert of this reaction has e-mailed `to` about a task of the array, or will.
+    async fn has_mailed(
+        &self,
+        reaction: &str,
+        array: JobId,
+        to: &str,
+    ) -> Result<bool, HistoryError> {
+        let email = AlertAction::Email(to.into());
+        // An e-mail that was skipped as a repeat counts too, so the search ends at the newest alert.
+        let is_evidence = move |record: &ActionRecord| {
+            record.action == email
+                && (matches!(record.outcome, ActionOutcome::Waiting | ActionOutcome::Done)
+                    || record.detail.as_deref() == Some(ALREADY_MAILED))
+        };
+        let filter = AlertFilter {
+            all: true,
+            plugin: Some(reaction.into()),
+            job: Some(array),
+            last: Some(1),
+            ..AlertFilter::default()
+        };
+        let found =
+            self.history.alerts(filter, move |alert| alert.actions.iter().any(&is_evidence));
+        Ok(!found.await?.is_empty())
+    }
+
+    /// Lets a reaction e-mail each recipient about only one task of an array.
+    async fn skip_repeated_emails(&self, alerts: &mut [Alert]) -> Result<(), HistoryError> {
+        let mut mailed = HashSet::new();
+        for alert in alerts.iter_mut().filter(|alert| !alert.is_dry_run) {
+            let Some(task) = alert.subject.job.filter(|job| job.index().is_some()) else {
+                continue;
+            };
+            for record in &mut alert.actions {
+                let AlertAction::Email(to) = &record.action else { continue };
+                if !mailed.insert((alert.plugin.clone(), task.submission(), to.clone()))
+                    || self.has_mailed(&alert.plugin, task.submission(), to).await?
+                {
+                    record.outcome = ActionOutcome::Skipped;
+                    record.detail = Some(ALREADY_MAILED.into());
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// A collector that takes over sees some of the same jobs again. It raises no alert twice,
     /// because an alert's key depends only on the reaction and the job.
     pub(super) async fn react_to_finished_jobs(&self) -> Result<(), HistoryError> {
@@ -63,7 +114,8 @@ impl Alerting {
             });
             Vec::from_iter(alerts)
         });
-        let alerts = self.history.unknown_alerts(alerts.await).await?;
+        let mut alerts = self.history.unknown_alerts(alerts.await).await?;
+        self.skip_repeated_emails(&mut alerts).await?;
         if !alerts.is_empty() {
             self.history.store_alerts(alerts).await?;
         }
