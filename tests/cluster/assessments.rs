@@ -138,8 +138,48 @@ fn usage_lists_and_reports_show_applications_and_findings_to_those_who_may_see_t
     assert!(managed.contains("idler") && !managed.contains("secret-name"), "{managed}");
     assert!(!reports(&stranger).contains("idler"));
     assert_eq!(succeeded(with_token(&c1, &stranger, "jobs --finding any --json")).trim(), "[]");
+    // A job that may not be seen leaves the form in place, even for a namesake of an admin.
+    c1.run(&format!("admin add {owner}"));
+    let namesake = token_of(&site, User { name: owner.clone(), uid: 70_002 });
+    for (token, why) in [(&stranger, "There is no job"), (&namesake, "not an admin with this uid")]
+    {
+        let own = succeeded(with_token(&c1, token, "submit --hold -- true"));
+        let request = format!("GET /jobs/{}/compare?with={id}", own.trim());
+        let (status, page) = c1.http(&request, &format!("Authorization: Bearer {token}"));
+        assert!(status == 400 && page.contains("Compare with job") && page.contains(why), "{page}");
+    }
     c1.refuses("report --month 2999-01", 1, "January 2999 has not begun");
     c1.refuses("report --month soon", 1, "write a month such as");
+}
+
+#[test]
+fn a_reaction_to_finished_jobs_sends_one_email_for_a_whole_array() {
+    let cluster = Cluster::start();
+    let mail = Receiver::mail();
+    let config = format!("[mail]\nserver = '{}'\nfrom = 'anthill@example.org'", mail.address);
+    cluster.replace("cluster/plugins/site.toml", config);
+    let script = r#"fn fires(finished_job) { true } fn on_fire(job) { email("ann@example.org"); }"#;
+    cluster.add_reaction("ended", script);
+    let await_outcomes = |done: usize, skipped: usize| {
+        eventually(&format!("{done} e-mails are sent and {skipped} are skipped"), || {
+            let alerts = cluster.json(&["alerts", "--all", "--plugin", "ended"]);
+            let alerts = alerts.as_array().unwrap();
+            let count = |outcome: &str| {
+                alerts.iter().filter(|it| it["actions"][0]["outcome"] == outcome).count()
+            };
+            (count("done"), count("skipped")) == (done, skipped)
+        });
+    };
+
+    // The last task ends only once the alerts about the others have been stored.
+    let array = cluster.run("submit --hold --array 1-3 -- true");
+    cluster.run(&format!("release {array}_1 {array}_2"));
+    await_outcomes(1, 1);
+    mail.await_message(&format!("anthill alerts --all --job {array}"));
+    cluster.run(&format!("release {array}_3"));
+    cluster.run("submit --array 1-1 -- true");
+    await_outcomes(2, 2);
+    assert_eq!(mail.received().len(), 2);
 }
 
 #[test]

@@ -21,6 +21,7 @@ fn a_survivor_goes_on_alone_and_no_job_runs_twice() {
     }
     site.await_status("c3", "it has no quorum", |status| status["quorum"] == false);
     site.on("c3").refuses("submit -- true", 1, "no quorum");
+    site.on("c3").refuses("submit --dry-run -- true", 1, "no quorum");
 
     let c3 = site.on("c3");
     c3.refuses("recover", 1, "run it with --yes");

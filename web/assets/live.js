@@ -121,7 +121,7 @@ function adopt({ response, page }) {
   const reloadLink = Object.assign(document.createElement("a"), { href: currentAddress(), textContent: "Reload" });
   if (isSignedOut(response)) showTrouble("You are signed out. ", signInLink());
   else if (!newer) showTrouble(NO_ANSWER);
-  else if (!response.ok) showTrouble(newer.querySelector("[role=alert], #failure")?.textContent ?? response.statusText);
+  else if (!response.ok) showTrouble(newer.querySelector("[role=alert]:not(#no-quorum), #failure")?.textContent ?? response.statusText);
   else if (version(page) !== version(document)) showTrouble("Anthill has been upgraded. ", reloadLink);
   else {
     patch(newer);

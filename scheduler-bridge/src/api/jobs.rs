@@ -84,6 +84,8 @@ impl Api {
         caller: &Caller,
         spec: JobSpec,
     ) -> Result<DryRunView, ApiError> {
+        // Without a quorum a submission would be refused, and no job can start.
+        self.consensus.catch_up().await?;
         let submission = self.checked_submission(caller, RandomId::generate(), spec).await?;
         let (dry_run, live) = {
             let scheduler = self.consensus.scheduler();

@@ -4,7 +4,7 @@ use anthill_protocol::JobId;
 use anthill_protocol::api::profile::Profile;
 use anthill_protocol::api::stacks::Clock;
 use anthill_protocol::api::view::JobView;
-use anthill_protocol::rpc::request::Request;
+use anthill_protocol::rpc::request::{ApiError, Request};
 use askama::Template;
 use axum::Extension;
 use axum::extract::Path;
@@ -95,10 +95,19 @@ pub(super) async fn page(
     let CompareParameters { clock } = form.read();
     let with = form.typed("with").parse::<JobId>().map_err(|error| form.refuse(error));
     // If `with` is not an id, the form has an error, and so sends no request.
-    let (first, second) = tokio::try_join!(
+    let (first, second) = tokio::join!(
         session.request::<Box<Profile>>(Request::Profile(id, None)),
         form.request::<Box<Profile>>(&session, Request::Profile(with.unwrap_or(id), None)),
-    )?;
+    );
+    let first = first?;
+    let second = match second {
+        // Either may be about the other job alone, since the first could be read.
+        Err(refusal @ (ApiError::Forbidden(_) | ApiError::NotNow(_))) => {
+            form.refuse(refusal);
+            None
+        }
+        second => second?,
+    };
     let Some(second) = second else {
         let frame = session.frame(format!("Compare job {id}"), false);
         return Ok((form.status(), render(ComparisonFormPage { frame, id, form })?));

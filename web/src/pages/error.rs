@@ -13,7 +13,7 @@ use serde_json::json;
 use super::sign_in::{self, ProviderLinks};
 use super::{Frame, format};
 use crate::server::error::{HttpError, PROMETHEUS_ROOT};
-use crate::server::state::AppState;
+use crate::server::state::{AppState, Session};
 
 #[derive(Template)]
 #[template(path = "failure.html")]
@@ -68,7 +68,11 @@ pub(crate) async fn render_error(
         let page = address.path_and_query().map_or("/", |page| page.as_str());
         provider = Some(ProviderLinks { sign_in: sign_in::link(&state, page), sign_out });
     }
-    let frame = Frame { base: state.base.clone(), ..Frame::new(title) };
+    let frame = match response.extensions().get::<Session>() {
+        // Refreshing would only repeat the error, so the page is not live even without a quorum.
+        Some(session) => Frame { live: false, ..session.frame(title, false) },
+        None => Frame { base: state.base.clone(), ..Frame::new(title) },
+    };
     let page = ErrorPage { frame, failure, provider };
     (status, challenge, Html(page.render().unwrap_or_default())).into_response()
 }

@@ -169,8 +169,10 @@ async fn run_as(
             None => has_stale_key = true,
         }
     }
-    request.extensions_mut().insert(session);
-    let response = next.run(request).await;
+    request.extensions_mut().insert(session.clone());
+    let mut response = next.run(request).await;
+    // An error page is rendered further out, and has a signed-in user's frame too.
+    response.extensions_mut().insert(session);
     if response.status() != StatusCode::FORBIDDEN {
         return Ok(response);
     }
