@@ -80,6 +80,7 @@ pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
     let mut is_pattern = false;
     let mut is_in_brackets = false;
     let mut is_offset = false;
+    let mut expects_label = false;
     for found in TOKEN.find_iter(text).filter(|found| !found.as_str().starts_with('#')) {
         let token = found.as_str().to_ascii_lowercase();
         // The parser panics on a number of seconds that does not fit in a `Duration`.
@@ -91,6 +92,12 @@ pub(crate) fn parse(text: &str) -> Result<Expr, Error> {
             "0ms" | "0s" | "0m" | "0h" | "0d" | "0w" | "0y" if is_offset => "0".into(),
             _ => without_backticks(found.as_str()),
         };
+        // The parser refuses a string that is not UTF-8, but does not say which string it was.
+        let is_string = spelling.len() > 1 && spelling.starts_with(['"', '\'']);
+        if expects_label && is_string && promql_parser::parser::parse(&spelling).is_err() {
+            return Err(Error::Invalid(format!("invalid label name {spelling:.100}")));
+        }
+        expects_label = token == "count_values" || (expects_label && !is_string);
         accepted.extend([&text[copied_bytes..found.start()], &*spelling]);
         copied_bytes = found.end();
         is_offset = token == "offset" || (is_offset && matches!(&*token, "+" | "-"));

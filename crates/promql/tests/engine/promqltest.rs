@@ -5,9 +5,6 @@ use std::path::Path;
 
 use crate::script::{self, Verdict};
 
-/// The cases that are known to fail. `docs/promql.md` gives their reasons.
-const EXCEPTIONS: &[&str] = &[r#"eval instant at 0 count_values("a\xc5z", version)"#];
-
 #[test]
 #[ignore = "needs Prometheus's test cases in ANTHILL_TEST_DATA"]
 fn prometheus_own_cases_pass() {
@@ -28,12 +25,11 @@ fn prometheus_own_cases_pass() {
             }
         }
     }
-    failed.sort();
-    assert_eq!(failed, EXCEPTIONS);
+    assert!(failed.is_empty(), "{failed:#?}");
     // These are the counts for Prometheus 3.8.1. They would change if a case that now passes were
     // left out instead.
     let expected = [
-        (Verdict::Passed, 779),
+        (Verdict::Passed, 780),
         (Verdict::Experimental, 31),
         (Verdict::HistogramFunction, 7),
         (Verdict::HistogramData { floats_agree: true }, 162),
