@@ -117,6 +117,12 @@ fn at(lines: &[&Line], point: usize) -> impl Iterator<Item = f32> {
     lines.iter().filter_map(move |line| line[point])
 }
 
+/// The lines' values at one point. They are kept finite, because an infinite neighbour would make
+/// the median NaN.
+fn group_at(lines: &[&Line], point: usize) -> Vec<f64> {
+    at(lines, point).map(|value| f64::from(value).clamp(f64::MIN, f64::MAX)).collect()
+}
+
 impl Downsampler {
     pub(crate) fn new(job: &JobRecord, grid: Grid) -> Self {
         let seconds = |(from, to): (Timestamp, Option<Timestamp>)| {
@@ -275,11 +281,7 @@ impl Downsampler {
             named.chunks(named.len().div_ceil(MAX_ROWS).max(1)).filter(|_| named.len() > 1);
         let rows = groups.map(|group| {
             let lines: Vec<&Line> = group.iter().map(|(_, line)| *line).collect();
-            let mean = |point| {
-                Some(coarse(
-                    at(&lines, point).reduce(|a, b| a + b)? / at(&lines, point).count() as f32,
-                ))
-            };
+            let mean = |point| Some(coarse(anthill_promql::mean(&group_at(&lines, point))? as f32));
             let name = match group {
                 [(first, _), .., (last, _)] => format!("{first} to {last}"),
                 _ => group[0].0.clone(),
@@ -301,11 +303,8 @@ impl Downsampler {
         let mut summary = Summary { downsampled, samples: self.samples, ..Summary::default() };
         for (name, TrackBuilder { min, max, members }) in std::mem::take(&mut self.tracks) {
             let lines: Vec<&Line> = members.iter().map(|(_, line)| line).collect();
-            let median = (0..points).map(|point| {
-                let mut values: Vec<f32> = at(&lines, point).collect();
-                values.sort_unstable_by(f32::total_cmp);
-                Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
-            });
+            let median = (0..points)
+                .map(|point| Some(anthill_promql::median(&mut group_at(&lines, point))? as f32));
             let is_ours = !name.starts_with(metric::CUSTOM_PREFIX)
                 && metric::ALL.iter().any(|metric| name.ends_with(metric.name));
             let has_rows = !is_ours

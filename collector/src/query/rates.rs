@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::time::Duration;
 
+use anthill_promql::CounterStep;
 use anthill_protocol::job::clock_step::ClockStep;
 use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::telemetry::metric::{self, MetricKind, SeriesKey};
@@ -260,10 +261,10 @@ fn add_rates(
 /// The rate between two samples, and the seconds between them. Returns `None` if the counter or the
 /// clock went backwards.
 fn rate(before: Previous, now: Previous, per_unit: f64) -> Option<(f64, f64)> {
-    let step = now.value.checked_sub(before.value).filter(|&step| step >= 0)?;
-    let interval_ms = now.clock_ms.checked_sub(before.clock_ms).filter(|&ms| ms >= 0)?;
-    let seconds = interval_ms.max(1) as f64 / 1000.0;
-    Some((step as f64 / per_unit / seconds, seconds))
+    // The stored integers are subtracted first, because a float would round a large total.
+    let change = now.value.checked_sub(before.value)? as f64 / per_unit;
+    let step = CounterStep { change, interval_ms: now.clock_ms.checked_sub(before.clock_ms)? };
+    Some((step.rate()?, step.seconds()))
 }
 
 /// A finished job's exact totals, each with the number of stored counts per unit.
@@ -309,9 +310,8 @@ fn tail_readings(
         // A longer interval means that samples are missing, which must remain a gap.
         let interval_ms = Some(end.as_millisecond() - since_ms)
             .filter(|ms| (shortest_ms..1000 + MIN_TAIL_MS).contains(ms))?;
-        let weight = interval_ms as f64 / 1000.0;
-        let value = (raw - counted).max(0.0) / weight;
-        Some((key, Reading::single(second + 1, (value, weight), raw)))
+        let step = CounterStep { change: (raw - counted).max(0.0), interval_ms };
+        Some((key, Reading::single(second + 1, (step.rate()?, step.seconds()), raw)))
     });
     readings.collect()
 }

@@ -8,12 +8,14 @@
 //! | `labels`, `selector`, `source` | Series, and how the caller supplies them |
 //! | `answer`, `error` | What a query returns |
 //! | `column` | A series' values at all steps, which is what operators pass to each other |
+//! | `counter` | Resets and rates, which Anthill's other queries and its reactions use too |
 //! | `statistics` | Sums, means and quantiles, across series or across time |
 //! | `plan` | A query's text as a typed tree; the table of functions |
 //! | `eval` | Windows, rates, aggregations, joins and limits |
 
 mod answer;
 mod column;
+mod counter;
 mod error;
 mod eval;
 mod labels;
@@ -24,6 +26,7 @@ mod source;
 mod statistics;
 
 pub use answer::{Answer, Series, Value, format_value};
+pub use counter::CounterStep;
 pub use error::Error;
 pub use eval::budget::Limits;
 pub use labels::{Labels, METRIC_NAME};
@@ -31,3 +34,4 @@ pub use plan::syntax::parse_duration_ms;
 pub use query::Query;
 pub use selector::Selector;
 pub use source::{Rollups, STALE, Samples, Selection, Sink, Source, Statistic};
+pub use statistics::{mean, median};

@@ -1,5 +1,5 @@
 //! Statistics of a set of values. An aggregation takes them across series, and a function such as
-//! `max_over_time` takes them across time.
+//! `max_over_time` takes them across time. A job's summary takes them across the job's nodes.
 
 /// A statistic that is computed one value at a time.
 pub(crate) trait Accumulator: Clone + Default + Send {
@@ -144,6 +144,16 @@ pub(crate) fn quantile(fraction: f64, values: &mut [f64]) -> f64 {
         let upper = above.iter().copied().min_by(order).unwrap_or(lower);
         lower * (1.0 - rank.fract()) + upper * rank.fract()
     })
+}
+
+/// What `avg` gives for a group, or `None` if there are no values.
+pub fn mean(values: &[f64]) -> Option<f64> {
+    (!values.is_empty()).then(|| Mean::of(values))
+}
+
+/// What `quantile(0.5, …)` gives for a group, or `None` if there are no values. This reorders them.
+pub fn median(values: &mut [f64]) -> Option<f64> {
+    (!values.is_empty()).then(|| quantile(0.5, values))
 }
 
 /// The least-squares line through the samples: its slope for each second, and its value at

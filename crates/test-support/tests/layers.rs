@@ -26,7 +26,10 @@ const LAYERS: &[(&str, &str)] = &[
     ("crates/formats/src", "clustercockpit export prometheus"),
     ("crates/fuzz/src", ""),
     ("crates/profiler/src", "clock process syscall files sampling"),
-    ("crates/promql/src", "error labels selector source answer column statistics plan eval query"),
+    (
+        "crates/promql/src",
+        "error labels selector source answer column counter statistics plan eval query",
+    ),
     (
         "crates/protocol/src",
         "units ids encoding telemetry job alert config reservation node api rpc",

@@ -4,9 +4,11 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use anthill_promql::CounterStep;
 use anthill_protocol::JobId;
 use anthill_protocol::telemetry::metric::{MetricKind, SeriesKey};
 use anthill_protocol::telemetry::readings::Readings;
+use anthill_protocol::telemetry::tally::{Reading, Tally};
 
 use super::queries::{MetricQuery, QueryFunction};
 
@@ -24,10 +26,7 @@ pub(super) const NEVER_SEEN: f64 = f64::from_bits(f64::NAN.to_bits() | 1);
 
 #[derive(Clone, Copy)]
 struct Aggregate {
-    sum: f64,
-    count: f64,
-    min: f64,
-    max: f64,
+    values: Tally,
     increase: f64,
     /// The time over which `increase` accumulated.
     seconds: f64,
@@ -44,18 +43,13 @@ struct Growth {
 }
 
 impl Aggregate {
-    const EMPTY: Self =
-        Self { sum: 0.0, count: 0.0, min: f64::NAN, max: f64::NAN, increase: 0.0, seconds: 0.0 };
+    const EMPTY: Self = Self { values: Tally::EMPTY, increase: 0.0, seconds: 0.0 };
 
-    fn plus(self, other: &Self) -> Self {
-        Self {
-            sum: self.sum + other.sum,
-            count: self.count + other.count,
-            min: self.min.min(other.min),
-            max: self.max.max(other.max),
-            increase: self.increase + other.increase,
-            seconds: self.seconds + other.seconds,
-        }
+    fn plus(mut self, other: &Self) -> Self {
+        self.values.merge(&other.values);
+        self.increase += other.increase;
+        self.seconds += other.seconds;
+        self
     }
 }
 
@@ -107,8 +101,7 @@ impl Window {
 
     fn add_value(&mut self, now: i64, length: i64, value: f64) {
         self.move_to(now, length);
-        let one = Aggregate { sum: value, count: 1.0, min: value, max: value, ..Aggregate::EMPTY };
-        self.open = self.open.plus(&one);
+        self.open.values.add(&Reading::single(now, (value, 1.0), value));
     }
 }
 
@@ -143,27 +136,22 @@ impl TrackedSeries {
         }
         let last = self.last.replace((given, clock_ms, now));
         self.window.take_if(|_| last.is_some_and(|(.., then)| now - then > length.max(5)));
-        let step = last.map_or(f64::NAN, |(before, ..)| given - before);
-        self.value = match last {
-            _ if !self.is_counter => given,
-            Some((_, then, _)) if step >= 0.0 && clock_ms > then => {
-                step * 1e3 / clock_ms.abs_diff(then) as f64
-            }
-            _ => return,
-        };
+        let step = last.map(|(before, then_ms, _)| CounterStep {
+            change: given - before,
+            interval_ms: clock_ms.saturating_sub(then_ms),
+        });
+        let rate = step.filter(|step| step.interval_ms > 0).and_then(CounterStep::rate);
+        let Some(value) = (if self.is_counter { rate } else { Some(given) }) else { return };
+        self.value = value;
         if length == 0 {
             return;
         }
         let window = self.window.get_or_insert_with(|| Window::new(now));
-        if let Some((_, then_ms, since)) = last {
-            let seconds = if clock_ms > then_ms {
-                clock_ms.abs_diff(then_ms) as f64 / 1e3
-            } else {
-                // The node's clock restarts when it reboots, so use the evaluator's instead.
-                (now - since) as f64
-            };
-            // A counter that went backwards was reset, and its increase is unknown.
-            window.add_growth(now, length, Growth { since, increase: step.max(0.0), seconds });
+        if let Some((step, (.., since))) = step.zip(last) {
+            // The node's clock restarts when it reboots, and the evaluator's is then used instead.
+            let seconds = if step.interval_ms > 0 { step.seconds() } else { (now - since) as f64 };
+            let increase = step.increase().unwrap_or(0.0);
+            window.add_growth(now, length, Growth { since, increase, seconds });
         }
         window.add_value(now, length, self.value);
     }
@@ -177,10 +165,10 @@ impl TrackedSeries {
         match function {
             QueryFunction::Increase => all.increase,
             _ if watched < *window_seconds => f64::NAN,
-            QueryFunction::Min => all.min,
-            QueryFunction::Max => all.max,
+            QueryFunction::Min => all.values.min,
+            QueryFunction::Max => all.values.max,
             QueryFunction::Rate => all.increase / all.seconds,
-            _ => all.sum / all.count,
+            _ => all.values.mean().unwrap_or(f64::NAN),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::seconds;
 use crate::column::{ABSENT, is_present};
+use crate::counter::{CounterStep, is_reset};
 use crate::plan::RangeFunction;
 use crate::source::{Samples, Statistic};
 use crate::statistics::{self, Accumulator, Maximum, Mean, Minimum, Sum, Variance};
@@ -28,7 +29,7 @@ pub(super) struct Window<'a> {
 /// The index of each value that the next value is below. Finding these once for a series lets a
 /// rate take the same time for a window of any length.
 pub(super) fn counter_resets(values: &[f64]) -> Vec<usize> {
-    let falls = || values.iter().zip(values.iter().skip(1)).map(|(before, after)| after < before);
+    let falls = || values.iter().zip(values.iter().skip(1)).map(|(a, b)| is_reset(b - a));
     // Few counters have a reset. Unlike `any`, a fold is vectorised.
     if !falls().fold(false, |any, fell| any | fell) {
         return Vec::new();
@@ -87,8 +88,9 @@ impl RangeFunction {
             Self::Increase => window.extrapolated_change(true) * window.share(),
             Self::Delta => window.extrapolated_change(false) * window.share(),
             Self::InstantRate => {
-                let before = if values[last] < values[last - 1] { 0.0 } else { values[last - 1] };
-                (values[last] - before) / seconds(times_ms[last] - times_ms[last - 1])
+                let change = values[last] - values[last - 1];
+                let interval_ms = times_ms[last] - times_ms[last - 1];
+                CounterStep { change, interval_ms }.rate_across_reset(values[last])
             }
             Self::InstantDelta => values[last] - values[last - 1],
             Self::Derivative => statistics::regression(times_ms, values, times_ms[0]).0,
@@ -99,7 +101,7 @@ impl RangeFunction {
             Self::Changes => {
                 pairs().filter(|(a, b)| a != b && !(a.is_nan() && b.is_nan())).count() as f64
             }
-            Self::Resets => pairs().filter(|(before, after)| after < before).count() as f64,
+            Self::Resets => counter_resets(values).len() as f64,
             Self::Count => window.count() * window.share(),
             Self::Sum => window.sum() * window.share(),
             Self::Mean if window.rollup_counts().is_empty() => Mean::of(values),
