@@ -1,6 +1,5 @@
 //! Supplies the series that agents sample, from every collector's copies.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
 
@@ -9,7 +8,6 @@ use anthill_formats::prometheus::write;
 use anthill_promql::{Error, Labels, METRIC_NAME, Selection, Selector, Sink, Statistic};
 use anthill_protocol::telemetry::metric::SeriesKey;
 use anthill_protocol::{JobId, Name};
-use anthill_transport::mesh::CallError;
 use parking_lot::Mutex;
 
 use super::precision;
@@ -19,10 +17,12 @@ use super::steps::StepTimes;
 use crate::error::HistoryError;
 use crate::parallel;
 use crate::query::HISTORY_IS_OFF;
+use crate::query::scatter_gather::Gathering;
 use crate::replication::peer_rpc::PeerCall;
 use crate::storage::column_request::{
     ColumnRequest, DecodedBlocks, MAX_DECODED_BYTES, NodeRequest,
 };
+use crate::storage::copies;
 use crate::storage::decoded_block::{ColumnFilter, RollupFigure};
 use crate::storage::overviews::shard_of;
 use crate::storage::segment::Resolution;
@@ -44,6 +44,31 @@ struct Plan {
     times_ms: Range<i64>,
     filter: ColumnFilter,
     uses_overviews: bool,
+}
+
+/// Gathers decoded columns, so that a collector can answer from its cache.
+struct ColumnGathering<'a> {
+    request: &'a ColumnRequest,
+    /// The blocks of each of the request's nodes.
+    found: &'a mut [DecodedBlocks],
+}
+
+impl Gathering for ColumnGathering<'_> {
+    type Answer = Vec<DecodedBlocks>;
+
+    fn next_call(&self) -> PeerCall {
+        let mut request = self.request.clone();
+        for (node, blocks) in request.nodes.iter_mut().zip(&*self.found) {
+            node.have = blocks.iter().map(|block| (block.id, block.frames)).collect();
+        }
+        PeerCall::Columns(request)
+    }
+
+    fn add(&mut self, answer: Vec<DecodedBlocks>) {
+        for (blocks, more) in self.found.iter_mut().zip(answer) {
+            copies::merge(blocks, more, |block| (block.id, block.frames));
+        }
+    }
 }
 
 fn chunk_count(nodes: &[Name], times_ms: &Range<i64>) -> i64 {
@@ -116,40 +141,19 @@ impl ClusterSource {
         Ok(Plan { nodes, times_ms, filter: ColumnFilter { figure, ..filter }, uses_overviews })
     }
 
-    /// Adds to `blocks` the longer copies that the other collectors have.
-    fn ask_peers(&self, mut request: ColumnRequest, blocks: &mut [DecodedBlocks]) {
+    /// Adds to `found` the longer copies that the other collectors have.
+    fn ask_peers(&self, request: &ColumnRequest, found: &mut [DecodedBlocks]) -> Result<(), Error> {
         let queries = &self.engine.queries;
-        let settings = queries.mesh.settings();
-        let mut silent = Vec::new();
-        for peer in settings.collectors.keys().filter(|name| *name != queries.mesh.own_name()) {
-            if self.stalled_peers.lock().contains(peer) {
-                silent.push(peer);
-                continue;
-            }
-            for (node, blocks) in request.nodes.iter_mut().zip(&*blocks) {
-                node.have = blocks.iter().map(|block| (block.id, block.frames)).collect();
-            }
-            let call = PeerCall::Columns(request.clone());
-            let answer = queries.read_from::<Vec<DecodedBlocks>>(peer, &call);
-            let answer = self.runtime.block_on(answer);
-            if matches!(answer, Err(HistoryError::Peer(CallError::Silent(_)))) {
-                self.stalled_peers.lock().insert(peer.clone());
-            }
-            let Ok(answer) = answer else {
-                silent.push(peer);
-                continue;
-            };
-            for (blocks, more) in blocks.iter_mut().zip(answer).filter(|(_, more)| !more.is_empty())
-            {
-                blocks.extend(more);
-                blocks.sort_by_key(|block| (block.id, Reverse(block.frames)));
-                blocks.dedup_by_key(|block| block.id);
-            }
-        }
+        let peers = queries.peers();
+        let mut stalled = self.stalled_peers.lock();
+        let mut gathering = ColumnGathering { request, found };
+        let silent =
+            self.runtime.block_on(queries.ask_in_turn(&peers, &mut stalled, &mut gathering))?;
         let mut nodes = request.nodes.iter();
         if let Some(why) = nodes.find_map(|one| queries.incomplete_reason(&silent, &one.node)) {
             self.warn(why);
         }
+        Ok(())
     }
 
     /// Calls `visit` with each node's rows, from several threads. The nodes are read in batches,
@@ -187,7 +191,7 @@ impl ClusterSource {
                 }
                 other => other?,
             };
-            self.ask_peers(request, &mut blocks);
+            self.ask_peers(&request, &mut blocks)?;
             let bytes: usize = blocks.iter().flatten().map(|block| block.size()).sum();
             let fitting = MAX_DECODED_BYTES / 2 / (bytes / batch.len()).max(1);
             batch_size = fitting.clamp(1, batch.len() * BATCH_GROWTH);

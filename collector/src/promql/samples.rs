@@ -9,7 +9,7 @@ use anthill_protocol::telemetry::sample::MAX_STEP_SECONDS;
 
 use crate::storage::column_request::DecodedBlocks;
 use crate::storage::decoded_block::{BlockKind, Column, DecodedBlock};
-use crate::storage::rollup_columns::BUCKET_SECONDS;
+use crate::storage::rollup_columns::{BUCKET_SECONDS, RollupBuckets};
 
 pub(super) const BUCKET_MS: i64 = BUCKET_SECONDS * 1000;
 /// A node's series end when it has sent no sample for this long.
@@ -60,7 +60,7 @@ impl<'a> NodeRows<'a> {
         if pieces.windows(2).all(|pair| precedes(&pair[0], &pair[1])) {
             return Self { pieces };
         }
-        Self { pieces: interleave(&pieces) }
+        Self { pieces: interleave(&pieces, &rollup_buckets(blocks)) }
     }
 
     pub(super) fn has(&self, kind: BlockKind) -> bool {
@@ -109,9 +109,21 @@ impl<'a> NodeRows<'a> {
     }
 }
 
-/// Orders the rows of pieces that overlap. A rollup is used for a bucket that has no samples, or
-/// whose first samples have expired.
-fn interleave<'a>(pieces: &[Piece<'a>]) -> Vec<Piece<'a>> {
+fn rollup_buckets(blocks: &DecodedBlocks) -> RollupBuckets {
+    fn seconds(block: &DecodedBlock) -> impl Iterator<Item = i64> {
+        (0..block.times.count).map(|row| block.times.at(row).div_euclid(1000))
+    }
+    let counts = blocks.iter().flat_map(|it| seconds(it).zip(it.sample_counts.iter().copied()));
+    let mut buckets = RollupBuckets::new(counts);
+    for chunk in blocks.iter().filter(|block| block.id.0 == BlockKind::Chunk) {
+        buckets.subtract(chunk.id.1, seconds(chunk));
+    }
+    buckets
+}
+
+/// Orders the rows of pieces that overlap. An overview is preferred to a rollup, because the query
+/// reads overviews only when it needs what they have: counters' totals, and values at one moment.
+fn interleave<'a>(pieces: &[Piece<'a>], rollup_buckets: &RollupBuckets) -> Vec<Piece<'a>> {
     let rows = pieces.iter().enumerate().flat_map(|(number, piece)| {
         piece.rows.clone().map(move |row| (piece.block.times.at(row), piece.kind(), number, row))
     });
@@ -121,10 +133,10 @@ fn interleave<'a>(pieces: &[Piece<'a>]) -> Vec<Piece<'a>> {
     let mut last_ms = i64::MIN;
     let buckets = rows.chunk_by(|a, b| a.0.div_euclid(BUCKET_MS) == b.0.div_euclid(BUCKET_MS));
     let chosen = buckets.flat_map(|rows| {
-        let (first_ms, first_kind, ..) = rows[0];
-        let uses_rollup = rows[rows.len() - 1].1 == BlockKind::Rollup
-            && first_kind != BlockKind::Overview
-            && first_ms % BUCKET_MS != 0;
+        let has = |kind| rows.iter().any(|row| row.1 == kind);
+        let uses_rollup = has(BlockKind::Rollup)
+            && !has(BlockKind::Overview)
+            && rollup_buckets.contains(rows[0].0.div_euclid(1000));
         rows.iter().filter(move |(_, kind, ..)| (*kind == BlockKind::Rollup) == uses_rollup)
     });
     for &(time_ms, _, number, row) in chosen {

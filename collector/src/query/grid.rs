@@ -7,8 +7,7 @@ use anthill_protocol::rpc::request::{ApiError, MAX_POINTS_PER_SERIES, Query};
 use anthill_protocol::telemetry::points::Points;
 use jiff::Timestamp;
 
-use super::rollup;
-use crate::storage::rollup_columns::BUCKET_SECONDS;
+use crate::storage::rollup_columns::{BUCKET_SECONDS, bucket_of};
 
 const DEFAULT_SPAN_SECONDS: i64 = 600;
 
@@ -40,7 +39,7 @@ impl Grid {
             return self;
         }
         let interval = self.interval.next_multiple_of(BUCKET_SECONDS as u64);
-        Self { seconds: rollup::bucket_of(self.seconds.start)..self.seconds.end, interval }
+        Self { seconds: bucket_of(self.seconds.start)..self.seconds.end, interval }
     }
 
     /// The index of the point that contains `second`.

@@ -4,11 +4,10 @@
 //! One node's hour is one block, with a row for each bucket. It is replicated like a chunk, with
 //! the number of samples behind it in place of the number of frames.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 
 use anthill_protocol::telemetry::metric::{self, SeriesKey};
-use anthill_protocol::telemetry::packed_key::PackedKey;
 use anthill_protocol::telemetry::sample::ChunkId;
 use anthill_protocol::telemetry::tally::{Reading, Tally};
 use anthill_protocol::{Name, RandomId};
@@ -17,14 +16,12 @@ use super::rates::Selection;
 use crate::encoding::block::{self, Purpose};
 use crate::encoding::columns::Columns;
 use crate::storage::catalog::HOUR;
-use crate::storage::rollup_columns::{BUCKET_SECONDS, COLUMNS, each_series};
+use crate::storage::rollup_columns::{
+    BUCKET_SECONDS, COLUMNS, RollupBuckets, bucket_of, each_series, is_sample_count, sample_counts,
+};
 use crate::storage::segment::{Block, Extent, Resolution};
 
 const BUCKETS: usize = (HOUR / BUCKET_SECONDS) as usize;
-
-pub(crate) fn bucket_of(second: i64) -> i64 {
-    second - second.rem_euclid(BUCKET_SECONDS)
-}
 
 /// Builds the rollup of `hour` from the node's `blocks`, which may include an earlier rollup of it.
 pub(crate) fn build(node: &Name, hour: u64, blocks: &[Block]) -> Option<Block> {
@@ -62,37 +59,29 @@ pub(crate) fn build(node: &Name, hour: u64, blocks: &[Block]) -> Option<Block> {
     Some((extent, block::encode(columns, Purpose::Storage)))
 }
 
-/// The five-minute buckets in which a query uses one node's rollups, because they cover more
-/// samples than the node's remaining chunks do.
+/// One node's rollups, and the buckets in which a query uses them.
 pub(crate) struct Rollups<'a> {
     blocks: Vec<&'a Block>,
-    buckets: BTreeSet<i64>,
+    buckets: RollupBuckets,
 }
 
 impl<'a> Rollups<'a> {
     pub(crate) fn more_complete_than_chunks(blocks: &'a [Block]) -> Self {
         let (blocks, chunks): (Vec<_>, Vec<_>) =
             blocks.iter().partition(|(extent, _)| extent.resolution == Resolution::Rollup);
-        let is_count = |key: &PackedKey| key.job.is_none() && key.metric == metric::SAMPLES.name;
-        let mut surplus = BTreeMap::new();
+        let mut counts = Vec::new();
         for (_, bytes) in &blocks {
-            let columns = block::decode(bytes, is_count).unwrap_or_default();
-            let readings = each_series(&columns).flat_map(|(_, readings)| readings);
-            surplus.extend(readings.map(|reading| (reading.second, reading.weight)));
+            counts
+                .extend(sample_counts(&block::decode(bytes, is_sample_count).unwrap_or_default()));
         }
+        let mut buckets = RollupBuckets::new(counts);
         for (extent, bytes) in chunks {
-            let first = bucket_of(extent.seconds.start);
-            let end = extent.seconds.end;
-            if surplus.range(first..end).next().is_some() {
+            if buckets.overlaps(&extent.seconds) {
                 let seconds = block::decode(bytes, |_| false).unwrap_or_default().seconds;
-                // Sample zero is only a baseline.
-                for second in seconds.into_iter().skip(usize::from(extent.chunk.first == 0)) {
-                    surplus.entry(bucket_of(second)).and_modify(|samples| *samples -= 1.0);
-                }
+                buckets.subtract(extent.chunk, seconds);
             }
         }
-        let fuller = surplus.into_iter().filter(|&(_, samples)| samples > 0.0);
-        Self { blocks, buckets: fuller.map(|(bucket, _)| bucket).collect() }
+        Self { blocks, buckets }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -100,7 +89,7 @@ impl<'a> Rollups<'a> {
     }
 
     pub(crate) fn covers(&self, second: i64) -> bool {
-        self.buckets.contains(&bucket_of(second))
+        self.buckets.contains(second)
     }
 
     /// Calls `take` with each series' readings. If `seconds` begins within a bucket, that bucket's

@@ -4,8 +4,7 @@
 //! safe. Each is told what has been found so far, and sends only longer copies, reduced to the
 //! wanted series.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -16,11 +15,11 @@ use anthill_transport::mesh::CallError;
 use serde::de::DeserializeOwned;
 
 use super::QueryEngine;
-use super::rollup::bucket_of;
-use crate::error::Result;
+use crate::error::{HistoryError, Result};
 use crate::replication::peer_rpc::PeerCall;
+use crate::storage::copies;
 use crate::storage::read_request::{ReadRequest, SeriesFilter};
-use crate::storage::rollup_columns::BUCKET_SECONDS;
+use crate::storage::rollup_columns::{BUCKET_SECONDS, bucket_of};
 use crate::storage::segment::Block;
 
 /// How long a query waits for a collector that is reachable but whose disk has stalled.
@@ -52,11 +51,47 @@ pub(crate) struct NodeBlocks {
 impl NodeBlocks {
     /// Adds the same node's blocks of another period, and keeps the longer copy of each chunk.
     pub(super) fn add(&mut self, other: Self) {
-        self.blocks.extend(other.blocks);
-        self.blocks.sort_by_cached_key(|(extent, _)| (extent.key(), Reverse(extent.frames)));
-        self.blocks.dedup_by_key(|(extent, _)| extent.key());
+        merge_blocks(&mut self.blocks, other.blocks);
         self.all_collectors_answered &= other.all_collectors_answered;
         self.incomplete = self.incomplete.take().or(other.incomplete);
+    }
+}
+
+fn merge_blocks(found: &mut Vec<Block>, more: Vec<Block>) {
+    copies::merge(found, more, |(extent, _)| (extent.key(), extent.frames));
+}
+
+/// The copies that a query has found so far, in the form in which it reads them.
+pub(crate) trait Gathering {
+    type Answer: DeserializeOwned;
+
+    /// The call that asks a collector for longer copies than these.
+    fn next_call(&self) -> PeerCall;
+    fn add(&mut self, answer: Self::Answer);
+}
+
+/// Gathers encoded blocks, which collectors of every release can supply.
+struct BlockGathering<'a> {
+    nodes: &'a [Name],
+    wanted: &'a SeriesFilter,
+    span: Range<i64>,
+    found: Vec<Block>,
+}
+
+impl Gathering for BlockGathering<'_> {
+    type Answer = Vec<Block>;
+
+    fn next_call(&self) -> PeerCall {
+        PeerCall::Read(ReadRequest {
+            nodes: self.nodes.to_vec(),
+            wanted: self.wanted.clone(),
+            span: self.span.clone(),
+            have: self.found.iter().map(|(extent, _)| (extent.key(), extent.frames)).collect(),
+        })
+    }
+
+    fn add(&mut self, answer: Vec<Block>) {
+        merge_blocks(&mut self.found, answer);
     }
 }
 
@@ -101,14 +136,41 @@ impl QueryEngine {
         Some(format!("samples may be missing, because {why}"))
     }
 
-    /// Calls a collector for samples, and gives up if its disk has stalled.
-    pub(crate) async fn read_from<T: DeserializeOwned>(
+    pub(crate) fn peers(&self) -> Vec<Name> {
+        let settings = self.mesh.settings();
+        settings.collectors.keys().filter(|name| *name != self.mesh.own_name()).cloned().collect()
+    }
+
+    /// Asks one collector after another for longer copies, and returns those that did not answer.
+    /// `stalled` has the collectors that have kept the query waiting in vain, which are skipped.
+    pub(crate) async fn ask_in_turn<'a, G: Gathering>(
         &self,
-        collector: &Name,
-        call: &PeerCall,
-    ) -> Result<T> {
-        let answer = tokio::time::timeout(READ_TIMEOUT, self.replicas.call_peer(collector, call));
-        answer.await.unwrap_or(Err(CallError::Silent(collector.clone()).into()))
+        collectors: &'a [Name],
+        stalled: &mut BTreeSet<Name>,
+        gathering: &mut G,
+    ) -> Result<Vec<&'a Name>> {
+        let mut silent = Vec::new();
+        for collector in collectors {
+            if stalled.contains(collector) {
+                silent.push(collector);
+                continue;
+            }
+            let call = gathering.next_call();
+            let answer = self.replicas.call_peer::<G::Answer>(collector, &call);
+            let answer = tokio::time::timeout(READ_TIMEOUT, answer).await;
+            match answer.unwrap_or(Err(CallError::Silent(collector.clone()).into())) {
+                Ok(answer) => gathering.add(answer),
+                Err(error) if !self.mesh.has_peers() => return Err(error),
+                Err(error) => {
+                    tracing::debug!(%collector, %error, "a query goes on without a collector");
+                    if matches!(error, HistoryError::Peer(CallError::Silent(_))) {
+                        stalled.insert(collector.clone());
+                    }
+                    silent.push(collector);
+                }
+            }
+        }
+        Ok(silent)
     }
 
     pub(crate) async fn gather(
@@ -117,11 +179,6 @@ impl QueryEngine {
         wanted: &SeriesFilter,
         seconds: &Range<i64>,
     ) -> Result<Vec<NodeBlocks>> {
-        let settings = self.mesh.settings();
-        let us = self.mesh.own_name();
-        let peers = settings.collectors.keys().filter(|name| *name != us);
-        let mut best = BTreeMap::<_, Block>::new();
-        let mut silent = Vec::new();
         // Rollups are made an hour at a time, just before their samples expire.
         let has_rollups =
             seconds.start < self.replicas.highest_watermark().saturating_add(3 * 3600);
@@ -130,23 +187,12 @@ impl QueryEngine {
         } else {
             seconds.start - MAX_STEP_SECONDS..seconds.end
         };
-        for collector in [us].into_iter().chain(peers) {
-            let have = best.values().map(|(extent, _)| (extent.key(), extent.frames)).collect();
-            let nodes = nodes.to_vec();
-            let wanted = wanted.clone();
-            let call = PeerCall::Read(ReadRequest { nodes, wanted, span: span.clone(), have });
-            match self.read_from::<Vec<Block>>(collector, &call).await {
-                Ok(blocks) => best.extend(blocks.into_iter().map(|block| (block.0.key(), block))),
-                Err(error) if !self.mesh.has_peers() => return Err(error),
-                Err(error) => {
-                    tracing::debug!(%collector, %error, "a query goes on without a collector");
-                    silent.push(collector);
-                }
-            }
-        }
+        let collectors = [vec![self.mesh.own_name().clone()], self.peers()].concat();
+        let mut gathering = BlockGathering { nodes, wanted, span, found: Vec::new() };
+        let silent = self.ask_in_turn(&collectors, &mut BTreeSet::new(), &mut gathering).await?;
         let mut by_node = BTreeMap::<Name, Vec<Block>>::new();
-        for ((node, ..), block) in best {
-            by_node.entry(node).or_default().push(block);
+        for block in gathering.found {
+            by_node.entry(block.0.node.clone()).or_default().push(block);
         }
         let gathered = nodes.iter().map(|node| NodeBlocks {
             node: node.clone(),

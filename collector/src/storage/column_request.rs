@@ -1,6 +1,5 @@
 //! What a PromQL query asks of one collector's store: some columns of some nodes' blocks.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,11 +10,11 @@ use std::time::{Duration, Instant};
 use anthill_protocol::Name;
 use serde::{Deserialize, Serialize};
 
+use super::copies::{self, ChunkCopy, Copies};
 use super::decoded_block::{
     BlockId, BlockKind, Blocks, ColumnDecoder, ColumnFilter, DecodedBlock, Place,
 };
 use super::overviews::{self, Coverage, shard_of};
-use super::samples::ChunkCopy;
 use super::segment::{Block, Extent, Resolution};
 use super::store::Store;
 use crate::encoding::block;
@@ -50,7 +49,7 @@ pub(crate) struct ColumnRequest {
 }
 
 /// A node's request, with its chunks that are not sealed yet.
-type NodeWithHeads<'a> = (&'a NodeRequest, Vec<(Extent, ChunkCopy)>);
+type NodeWithHeads<'a> = (&'a NodeRequest, Copies);
 
 /// One try at answering a request.
 struct Reader<'a> {
@@ -61,14 +60,14 @@ struct Reader<'a> {
     deadline: Instant,
     bytes: AtomicUsize,
     /// Whether a file has expired or been replaced since it was listed.
-    is_outdated: AtomicBool,
+    is_outdated: &'a AtomicBool,
 }
 
 impl ColumnRequest {
     /// Returns the blocks of each node, in the order of the nodes.
     pub(crate) fn execute(&self, store: &Store) -> Result<Vec<DecodedBlocks>> {
         let deadline = Instant::now() + self.time_left;
-        for _ in 0..3 {
+        copies::until_settled(|is_outdated| {
             let reader = Reader {
                 store,
                 request: self,
@@ -76,14 +75,10 @@ impl ColumnRequest {
                 filter_hash: self.is_cached.then(|| store.block_cache.begin(&self.filter)),
                 deadline,
                 bytes: AtomicUsize::new(0),
-                is_outdated: AtomicBool::new(false),
+                is_outdated,
             };
-            let blocks = reader.read()?;
-            if !reader.is_outdated.into_inner() {
-                return Ok(blocks);
-            }
-        }
-        Err(HistoryError::Changing)
+            reader.read()
+        })
     }
 }
 
@@ -137,13 +132,8 @@ impl Reader<'_> {
     ) -> Result<Vec<DecodedBlocks>> {
         let span = &self.request.span;
         let names = Vec::from_iter(nodes.iter().map(|(one, _)| &one.node));
-        let mut copies = Vec::from_iter(nodes.iter().map(|(_, heads)| heads.clone()));
-        for resolution in [Resolution::Raw, Resolution::Rollup] {
-            let segments = self.store.samples.segments(resolution);
-            segments.find_in(&numbers[resolution as usize], &names, span, |node, extent, at| {
-                copies[node].push((extent.clone(), ChunkCopy::Sealed(at)));
-            })?;
-        }
+        let mut found = Vec::from_iter(nodes.iter().map(|(_, heads)| heads.clone()));
+        self.store.samples.add_sealed_copies(numbers, &names, span, &mut found)?;
         let mut all = vec![DecodedBlocks::new(); nodes.len()];
         for (&day, &version) in coverage.versions.range(overviews::days(span)) {
             match self.read_overviews(day, version, &names, &mut all) {
@@ -154,17 +144,15 @@ impl Reader<'_> {
                 other => other?,
             }
         }
-        for (((request, _), mut copies), blocks) in nodes.iter().zip(copies).zip(&mut all) {
+        for (((request, _), found), blocks) in nodes.iter().zip(found).zip(&mut all) {
             let have: HashMap<BlockId, u32> = request.have.iter().copied().collect();
             let is_longer = |id: BlockId, frames: u32| have.get(&id) < Some(&frames);
             blocks.retain(|block| is_longer(block.id, block.frames));
-            copies.sort_by_key(|(extent, _)| (id_of(extent), Reverse(extent.frames)));
-            copies.dedup_by_key(|(extent, _)| id_of(extent));
-            for (extent, copy) in copies {
-                if is_longer(id_of(&extent), extent.frames) {
-                    blocks.extend_from_slice(&self.read_copy(extent, copy)?);
-                }
-            }
+            blocks.extend(copies::read_longest(
+                found,
+                |extent| is_longer(id_of(extent), extent.frames),
+                |extent, copy| Ok(self.read_copy(extent, copy)?.first().cloned()),
+            )?);
         }
         Ok(all)
     }

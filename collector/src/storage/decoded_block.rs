@@ -15,7 +15,7 @@ use anthill_protocol::telemetry::tally::Reading;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::rollup_columns::{BUCKET_SECONDS, each_series};
+use super::rollup_columns::{BUCKET_SECONDS, each_series, is_sample_count, sample_counts};
 use super::segment::{Extent, Resolution};
 use crate::encoding::columns::Columns;
 
@@ -129,13 +129,16 @@ pub(crate) struct DecodedBlock {
     pub(crate) frames: u32,
     /// A rollup's row is timed at the last millisecond of its bucket.
     pub(crate) times: RowTimes,
+    /// For a rollup, how many samples each row was made from.
+    pub(crate) sample_counts: Vec<f64>,
     pub(crate) columns: Vec<Column>,
 }
 
 impl DecodedBlock {
     pub(crate) fn size(&self) -> usize {
         let values: usize = self.columns.iter().map(|column| column.values.len()).sum();
-        8 * (values + self.times.uneven_ms.len()) + OVERHEAD_BYTES * (1 + self.columns.len())
+        8 * (values + self.times.uneven_ms.len() + self.sample_counts.len())
+            + OVERHEAD_BYTES * (1 + self.columns.len())
     }
 }
 
@@ -144,10 +147,6 @@ pub(crate) struct ColumnDecoder<'a> {
     filter: &'a ColumnFilter,
     /// The stored names of the metrics, by which most keys are skipped without being unpacked.
     stored_names: Option<BTreeSet<String>>,
-}
-
-fn is_sample_count(metric: &str, is_of_job: bool) -> bool {
-    !is_of_job && metric == metric::SAMPLES.name
 }
 
 impl<'a> ColumnDecoder<'a> {
@@ -160,7 +159,7 @@ impl<'a> ColumnDecoder<'a> {
 
     fn wanted(&self, key: &PackedKey) -> Option<SeriesKey> {
         if self.stored_names.as_ref().is_some_and(|names| !names.contains(&*key.metric))
-            || is_sample_count(&key.metric, false) && !key.unpack().ok()?.is_external()
+            || key.metric == metric::SAMPLES.name && !key.unpack().ok()?.is_external()
         {
             return None;
         }
@@ -187,27 +186,29 @@ impl<'a> ColumnDecoder<'a> {
                 false
             }
             Some(_) => true,
-            None => {
-                kind == BlockKind::Rollup && is_sample_count(&packed.metric, packed.job.is_some())
-            }
+            None => kind == BlockKind::Rollup && is_sample_count(packed),
         })?;
+        let mut counts = Vec::new();
         let (times_ms, mut columns) = match kind {
-            BlockKind::Rollup => self.rollup_columns(&decoded),
+            BlockKind::Rollup => {
+                let buckets: Vec<i64>;
+                (buckets, counts) = sample_counts(&decoded).unzip();
+                self.rollup_columns(&decoded, &buckets)
+            }
             BlockKind::Chunk | BlockKind::Overview => sample_columns(decoded),
         };
         let mut keys = keys.into_inner();
         keys.dedup();
         columns.extend(keys.into_iter().map(|key| Column::new(key, Vec::new())));
         let times = RowTimes::new(times_ms);
-        Some(DecodedBlock { id: (kind, extent.chunk), frames: extent.frames, times, columns })
+        let id = (kind, extent.chunk);
+        Some(DecodedBlock { id, frames: extent.frames, times, sample_counts: counts, columns })
     }
 
-    /// Keeps only the buckets in which the node had samples.
-    fn rollup_columns(&self, rollup: &Columns) -> (Vec<i64>, Vec<Column>) {
-        let (counts, others): (Vec<_>, Vec<_>) =
-            each_series(rollup).partition(|(key, _)| **key == metric::SAMPLES.of_node());
-        let buckets = Vec::from_iter(counts.iter().flat_map(|(_, all)| all).map(|it| it.second));
-        let columns = others.into_iter().map(|(key, readings)| {
+    /// Keeps only `buckets`, which are those in which the node had samples.
+    fn rollup_columns(&self, rollup: &Columns, buckets: &[i64]) -> (Vec<i64>, Vec<Column>) {
+        let others = each_series(rollup).filter(|(key, _)| **key != metric::SAMPLES.of_node());
+        let columns = others.map(|(key, readings)| {
             let figure = |reading: &Reading| match (key.kind, self.filter.figure) {
                 (MetricKind::Counter, _) => reading.value * reading.weight,
                 (MetricKind::Gauge, RollupFigure::Minimum) => reading.range.0,
@@ -321,8 +322,13 @@ mod tests {
         let key = metric::LOAD_1.of_node();
         let column = Column { key, values: vec![0.0; CACHE_BYTES / 8 / 100], is_full: true };
         let times = RowTimes::new(Vec::new());
-        let block =
-            DecodedBlock { id: (BlockKind::Chunk, chunk), frames: 1, times, columns: vec![column] };
+        let block = DecodedBlock {
+            id: (BlockKind::Chunk, chunk),
+            frames: 1,
+            times,
+            sample_counts: Vec::new(),
+            columns: vec![column],
+        };
         let blocks: Blocks = Arc::new([Arc::new(block)]);
         let cache = BlockCache::default();
         let counts = (0..100).map(|number| {

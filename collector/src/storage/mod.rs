@@ -1,7 +1,7 @@
 //! One collector's own data, which [`store::Store`] holds. Nothing here talks to a peer.
 //!
 //! - `samples` keeps recent chunks in `heads` and a `log`, and seals them into the `segment` files
-//!   of a `segment_set`. A query reads them with a `read_request`.
+//!   of a `segment_set`. A query reads the longest of their `copies` with a `read_request`.
 //! - `overviews` are derived from the segments. PromQL reads both with a `column_request`, which
 //!   returns each `decoded_block`. `rollup_columns` has the layout of a rollup.
 //! - `journal` keeps each job record, job blob, `assessment`, alert and admin action as an `entry` in a log.
@@ -17,6 +17,7 @@ pub(crate) mod cache_files;
 pub(crate) mod catalog;
 pub(crate) mod checkpoints;
 pub(crate) mod column_request;
+pub(crate) mod copies;
 pub(crate) mod curves;
 pub(crate) mod decoded_block;
 mod disk_guard;

@@ -10,6 +10,7 @@ use anthill_protocol::telemetry::sample::ChunkId;
 use anthill_protocol::{JobId, Name};
 use serde::{Deserialize, Serialize};
 
+use super::rollup_columns::is_sample_count;
 use super::segment::{Block, Resolution};
 use super::store::Store;
 use crate::error::Result;
@@ -53,7 +54,7 @@ impl SeriesFilter {
     fn needs(&self, key: &PackedKey) -> bool {
         self.matches(&key.metric, key.job)
             || (key.job == self.job && key.metric == metric::ELAPSED.name)
-            || (key.job.is_none() && key.metric == metric::SAMPLES.name)
+            || is_sample_count(key)
     }
 }
 

@@ -3,8 +3,7 @@
 //! Every copy of a chunk is a prefix of it, so a reader takes the longest. Nothing is counted
 //! twice, however often it was sent, forwarded, pulled or sealed.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -22,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::catalog::Catalog;
+use super::copies::{self, ChunkCopy, Copies};
 use super::disk_guard::DiskGuard;
 use super::heads::{Head, Heads};
 use super::log::{Log, LogPosition, Page, RecordLocation};
@@ -87,12 +87,6 @@ fn to_block(
 
 fn if_readable<T>(block: Result<T, impl std::error::Error>) -> Option<T> {
     block.inspect_err(|error| tracing::error!(%error, "some samples are unreadable")).ok()
-}
-
-#[derive(Clone)]
-pub(crate) enum ChunkCopy {
-    Head(ChunkBuffer),
-    Sealed(RecordLocation),
 }
 
 pub(crate) struct SampleStore {
@@ -331,33 +325,30 @@ impl SampleStore {
         wanted: impl Fn(&PackedKey) -> bool,
         is_needed: impl Fn(&Extent) -> bool,
     ) -> Result<Vec<Block>> {
-        let mut blocks = BTreeMap::new();
-        // A segment that turns out to be corrupt is replaced, and the search is then repeated.
-        for _ in 0..3 {
-            let mut is_settled = true;
-            for (extent, copy) in self.copies(node, span)? {
-                if blocks.contains_key(&extent.key()) || !is_needed(&extent) {
-                    continue;
-                }
+        copies::until_settled(|is_outdated| {
+            // Check memory first, because sealing adds a chunk to a segment before removing it from
+            // memory.
+            let mut found = [self.heads_of(node, span)];
+            let [chunks, rollups] = &self.segment_sets;
+            let numbers = [chunks.numbers_in(span)?, rollups.numbers_in(span)?];
+            self.add_sealed_copies(&numbers, &[node], span, &mut found)?;
+            let [found] = found;
+            copies::read_longest(found, &is_needed, |extent, copy| {
                 let block = match copy {
                     ChunkCopy::Head(frames) => to_block(&frames, &wanted, Purpose::Transfer),
                     ChunkCopy::Sealed(location) => {
                         let whole = self.segments(extent.resolution).read(&location)?;
-                        is_settled &= whole.is_some();
+                        is_outdated.fetch_or(whole.is_none(), Ordering::Relaxed);
                         whole.and_then(|whole| if_readable(block::select_series(&whole, &wanted)))
                     }
                 };
-                blocks.extend(block.map(|block| (extent.key(), (extent, block))));
-            }
-            if is_settled {
-                break;
-            }
-        }
-        Ok(blocks.into_values().collect())
+                Ok(block.map(|block| (extent, block)))
+            })
+        })
     }
 
     /// The node's chunks that overlap `span` and are not sealed yet.
-    pub(crate) fn heads_of(&self, node: &Name, span: &Range<i64>) -> Vec<(Extent, ChunkCopy)> {
+    pub(crate) fn heads_of(&self, node: &Name, span: &Range<i64>) -> Copies {
         let heads = self.heads.lock();
         let overlapping = heads.for_node(node).filter_map(|head| {
             let extent = head.extent(node).filter(|extent| extent.overlaps(span))?;
@@ -366,16 +357,20 @@ impl SampleStore {
         overlapping.collect()
     }
 
-    /// All copies of the node's chunks that overlap `span`, longest first.
-    fn copies(&self, node: &Name, span: &Range<i64>) -> Result<Vec<(Extent, ChunkCopy)>> {
-        // Check memory first, because sealing adds a chunk to a segment before removing it from
-        // memory.
-        let mut copies = self.heads_of(node, span);
-        for segments in &self.segment_sets {
-            let found = segments.find(node, span)?.into_iter();
-            copies.extend(found.map(|(extent, location)| (extent, ChunkCopy::Sealed(location))));
+    /// Adds to each node's `copies` those that overlap `span`. `numbers` has the segments to search
+    /// at each resolution.
+    pub(crate) fn add_sealed_copies(
+        &self,
+        numbers: &[BTreeSet<u64>; 2],
+        nodes: &[&Name],
+        span: &Range<i64>,
+        copies: &mut [Copies],
+    ) -> Result<()> {
+        for (segments, numbers) in self.segment_sets.iter().zip(numbers) {
+            segments.find_in(numbers, nodes, span, |node, extent, location| {
+                copies[node].push((extent.clone(), ChunkCopy::Sealed(location)));
+            })?;
         }
-        copies.sort_by_key(|(extent, _)| Reverse(extent.frames));
-        Ok(copies)
+        Ok(())
     }
 }

@@ -188,6 +188,23 @@ fn expired_samples_answer_from_overviews_or_else_from_rollups() {
 }
 
 #[test]
+fn a_rollup_is_read_only_where_it_covers_more_samples_than_remain() {
+    // The node starts in the middle of a bucket, and has sent for 200 s when the bucket ends.
+    let bucket = HOUR_START + 3600;
+    let sent = frames(bucket + 100..bucket + 300, counting);
+    let lone = LoneCollector::new();
+    lone.store(&sent);
+    lone.seal(Duration::ZERO);
+    lone.history.store.expire([*T0 + bucket + 3600, 0], u64::MAX).unwrap();
+    for (remaining, is_from_rollup) in [(199, true), (200, false)] {
+        let copy = lone.copy(&["rollups"]);
+        copy.store(&sent[..remaining]);
+        let answer = copy.range(LOAD, [bucket + 150, bucket + 300], 50);
+        assert_eq!(answer.warnings.concat().contains("rollups"), is_from_rollup, "{remaining}");
+    }
+}
+
+#[test]
 fn a_reset_among_rollups_makes_no_burst_where_the_samples_begin() {
     let lone = LoneCollector::new();
     let restarted = |n| two_busy_cores(if n < 3000 { n } else { n - 3000 });
