@@ -1,6 +1,7 @@
 //! Carries out the collector's orders, starts supervisors, and ends jobs whose supervisors hang.
 
 pub(crate) mod attempts;
+mod checkpoints;
 mod clock_steps;
 pub(crate) mod stack_checkpoints;
 pub(crate) mod step_checkpoints;
