@@ -22,8 +22,6 @@ use attribution::{EnergyModel, JobAttribution};
 use custom_metrics::CustomMetrics;
 use sleep::Sleep;
 
-/// A job that wakes after this many samples without CPU time may have a dozing supervisor.
-const MIN_DOZING_SAMPLES: u32 = 5;
 /// How often a job's energy is saved, so that a restarted agent can continue from it.
 const ENERGY_SAVE_INTERVAL_SECONDS: i64 = 10;
 
@@ -37,8 +35,6 @@ struct MeteredJob {
     attribution: JobAttribution,
     custom_metrics: Option<CustomMetrics>,
     sleep: Sleep,
-    /// For how many samples in a row the job has used no CPU time.
-    idle_samples: u32,
 }
 
 impl MeteredJob {
@@ -56,7 +52,6 @@ impl MeteredJob {
             custom_metrics: Some(CustomMetrics::new(started.node_resources.dir.metrics())),
             meter: JobMeter::new(started.supervisor, started.node_resources.cgroup),
             sleep: Sleep::default(),
-            idle_samples: 0,
             dir,
         })
     }
@@ -93,11 +88,8 @@ impl MeteredJob {
         if !self.measure(job, sample) {
             return false;
         }
-        if self.meter.sampled_cpu_usec() == cpu_usec {
-            self.idle_samples = self.idle_samples.saturating_add(1);
-        } else if std::mem::take(&mut self.idle_samples) >= MIN_DOZING_SAMPLES
-            && self.facts.is_some()
-        {
+        let has_run = self.meter.sampled_cpu_usec() != cpu_usec;
+        if self.sleep.note_cpu_use(has_run) && self.facts.is_some() {
             self.dir.send_command(SupervisorCommand::Ping);
         }
         let elapsed_ms = (anthill_executor::os::clock::boot_time_ms() - self.start_ms).max(0);
@@ -190,7 +182,6 @@ impl Metering {
                 },
                 custom_metrics: None,
                 sleep: Sleep::default(),
-                idle_samples: 0,
                 meter: JobMeter::for_external_job(spec),
                 dir: dir.clone(),
             });

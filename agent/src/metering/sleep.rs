@@ -1,4 +1,5 @@
-//! Repeats a sleeping job's last values, which saves reading a dozen files for it every second.
+//! Notices when a job sleeps and wakes. Repeating a sleeping job's last values saves reading a dozen
+//! files for it every second.
 //!
 //! A job's processes, threads and I/O change only if it uses CPU time, so that one counter shows
 //! when the job wakes. A job that waits for a CPU or for storage is not asleep, because its pressure
@@ -8,6 +9,9 @@ use anthill_protocol::telemetry::metric::SeriesKey;
 
 /// A job is asleep once this many readings in a row have found nothing changed.
 const MIN_UNCHANGED_READINGS: u32 = 5;
+/// A job that wakes after this many rounds without CPU time may have a dozing supervisor. The
+/// supervisor must time its own doze, since it also runs without the agent, and waits for longer.
+const MIN_IDLE_ROUNDS: u32 = 5;
 /// The most rounds for which values are repeated. The kernel may reclaim a sleeping job's memory.
 const MAX_REPEATS: u32 = 14;
 
@@ -17,6 +21,8 @@ pub(super) struct Sleep {
     pub(super) values: Vec<(SeriesKey, i64)>,
     unchanged_readings: u32,
     repeats: u32,
+    /// For how many rounds in a row the job has used no CPU time, even if it was not asleep.
+    idle_rounds: u32,
 }
 
 impl Sleep {
@@ -28,6 +34,13 @@ impl Sleep {
     pub(super) fn skips_reading(&mut self) -> bool {
         self.repeats += 1;
         self.repeats <= MAX_REPEATS
+    }
+
+    /// Notes whether the job used CPU time in this round. Returns whether to wake its supervisor.
+    pub(super) fn note_cpu_use(&mut self, has_run: bool) -> bool {
+        let was_idle = self.idle_rounds >= MIN_IDLE_ROUNDS;
+        self.idle_rounds = if has_run { 0 } else { self.idle_rounds.saturating_add(1) };
+        has_run && was_idle
     }
 
     pub(super) fn note_reading(&mut self, values: &[(SeriesKey, i64)]) {
@@ -58,5 +71,12 @@ mod tests {
             is_read
         });
         assert_eq!(Vec::from_iter(read_rounds), [0, 1, 2, 3, 4, 5, 20, 35, 36, 37]);
+    }
+
+    #[test]
+    fn a_supervisor_is_woken_once_when_its_job_runs_after_five_idle_rounds() {
+        let mut sleep = Sleep::default();
+        let wakes = (0..14).filter(|round| sleep.note_cpu_use([4, 10, 11].contains(round)));
+        assert_eq!(Vec::from_iter(wakes), [10]);
     }
 }
