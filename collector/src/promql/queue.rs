@@ -11,7 +11,7 @@ use anthill_protocol::job::JobState;
 
 use super::source::ClusterSource;
 use super::steps::StepTimes;
-use crate::storage::job_index::{AttemptPart, IndexedJob, IndexedJobs, OPEN};
+use crate::storage::job_index::{IndexedJob, IndexedJobs, OPEN};
 
 /// The metrics that this file supplies.
 pub(super) const FAMILIES: [Family; 6] = [
@@ -35,8 +35,24 @@ fn attempts(job: &IndexedJob) -> impl Iterator<Item = Range<i64>> {
     job.parts.chunk_by(|a, b| a.start_ms == b.start_ms).map(|same| same[0].start_ms..same[0].end_ms)
 }
 
-/// Calls `visit` with each period of the job's life. The index has only the current suspension, so
-/// earlier ones count as running.
+/// The job's recorded suspensions within an attempt. A job's record has those of its last attempt.
+pub(super) fn suspensions(
+    job: &IndexedJob,
+    attempt: Range<i64>,
+) -> impl Iterator<Item = Range<i64>> + Clone {
+    let clipped = move |one: &Range<i64>| one.start.max(attempt.start)..one.end.min(attempt.end);
+    job.suspensions_ms.iter().map(clipped).filter(|one| !one.is_empty())
+}
+
+/// When an attempt held its CPUs. A suspended job has given them up.
+pub(super) fn held(job: &IndexedJob, attempt: Range<i64>) -> impl Iterator<Item = Range<i64>> {
+    let gaps = suspensions(job, attempt.clone());
+    let starts = std::iter::once(attempt.start).chain(gaps.clone().map(|gap| gap.end));
+    let ends = gaps.map(|gap| gap.start).chain([attempt.end]);
+    starts.zip(ends).map(|(start, end)| start..end).filter(|period| !period.is_empty())
+}
+
+/// Calls `visit` with each period of the job's life.
 pub(super) fn for_each_phase(job: &IndexedJob, mut visit: impl FnMut(Phase, Range<i64>)) {
     let mut visit = |phase, period: Range<i64>| {
         if !period.is_empty() {
@@ -45,20 +61,14 @@ pub(super) fn for_each_phase(job: &IndexedJob, mut visit: impl FnMut(Phase, Rang
     };
     let mut waiting_since_ms = job.submitted_ms;
     for Range { start, end } in attempts(job) {
-        let running_until_ms = if end == OPEN { job.suspended_at_ms } else { end };
         visit(Phase::Pending, waiting_since_ms..start);
-        visit(Phase::Running, start..running_until_ms);
-        visit(Phase::Suspended, running_until_ms..end);
+        held(job, start..end).for_each(|period| visit(Phase::Running, period));
+        suspensions(job, start..end).for_each(|period| visit(Phase::Suspended, period));
         waiting_since_ms = end;
     }
     if job.ended_ms != OPEN || job.state == JobState::Pending {
         visit(Phase::Pending, waiting_since_ms..job.ended_ms);
     }
-}
-
-/// When a part of a job held its CPUs. A suspended job has given them up.
-pub(super) fn held(job: &IndexedJob, part: &AttemptPart) -> Range<i64> {
-    part.start_ms..if part.end_ms == OPEN { job.suspended_at_ms } else { part.end_ms }
 }
 
 pub(super) fn is_visible(viewer: Option<&Viewer>, index: &IndexedJobs, job: &IndexedJob) -> bool {
@@ -211,13 +221,17 @@ impl ClusterSource {
             let mut all = HashMap::<_, Vec<_>>::new();
             for job in queued_jobs(index) {
                 for part in job.parts.iter() {
-                    // A suspended job keeps its GPUs.
-                    let (period, amount) = match is_gpus {
-                        true => (part.start_ms..part.end_ms, job.gpus),
-                        false => (held(job, part), part.cpus),
+                    let mut add = |period: Range<i64>, amount: u32| {
+                        if amount > 0 && times.touch(&period) {
+                            add_period(all.entry(part.node).or_default(), period, amount.into());
+                        }
                     };
-                    if amount > 0 && times.touch(&period) {
-                        add_period(all.entry(part.node).or_default(), period, amount.into());
+                    let run = part.start_ms..part.end_ms;
+                    // A suspended job keeps its GPUs.
+                    if is_gpus {
+                        add(run, job.gpus);
+                    } else {
+                        held(job, run).for_each(|period| add(period, part.cpus));
                     }
                 }
             }

@@ -11,11 +11,11 @@ use anthill_protocol::telemetry::rounding::rounded;
 use anthill_protocol::telemetry::tally::{Reading, Tally};
 use jiff::Timestamp;
 
-use super::queue::{Phase, for_each_phase, held, is_visible, queued_jobs};
+use super::queue::{Phase, for_each_phase, held, is_visible, queued_jobs, suspensions};
 use super::totals::{FIGURES, Point};
 use super::{ClusterFacts, PromqlEngine};
 use crate::storage::catalog::HOUR;
-use crate::storage::job_index::{IndexedJobs, OPEN};
+use crate::storage::job_index::{AttemptPart, IndexedJob, IndexedJobs, OPEN};
 use crate::storage::rollup_columns::BUCKET_SECONDS;
 
 const MAX_POINTS: i64 = 400;
@@ -106,6 +106,19 @@ fn add_to(tally: &mut Tally, value: f64) {
     }
 }
 
+/// The share of its CPUs that a part held between its recorded suspensions. The rest of its
+/// suspended time, such as other jobs' turns on shared CPUs, has no dates and is spread over the run.
+fn held_share(job: &IndexedJob, part: &AttemptPart, until_ms: i64) -> f64 {
+    let run = part.start_ms..part.end_ms;
+    let ended = suspensions(job, run.clone()).filter(|one| one.end != OPEN);
+    let undated_ms = part.suspended_ms - ended.map(|one| one.end - one.start).sum::<i64>();
+    let length_ms = |one: Range<i64>| {
+        if one.end == OPEN { (until_ms - one.start).max(0) } else { one.end - one.start }
+    };
+    let held_ms: i64 = held(job, run).map(length_ms).sum();
+    (1.0 - undated_ms as f64 / held_ms.max(1) as f64).clamp(0.0, 1.0)
+}
+
 /// The figures that come from the job index and the nodes' offers.
 fn from_jobs(index: &IndexedJobs, cluster: &ClusterFacts, intervals: Intervals) -> ClusterTimeline {
     let new = |_| Occupancy::new(intervals);
@@ -115,11 +128,10 @@ fn from_jobs(index: &IndexedJobs, cluster: &ClusterFacts, intervals: Intervals) 
     let mut waits = vec![Tally::EMPTY; intervals.count()];
     for job in queued_jobs(index).filter(|job| job.ended_ms > intervals.from_ms) {
         for part in job.parts.iter() {
-            // The index does not say when past suspensions were, so they are spread over the run.
-            let run_ms = held(job, part).end.min(intervals.to_ms.max(part.start_ms + 1));
-            let run_ms = if part.end_ms == OPEN { run_ms } else { part.end_ms } - part.start_ms;
-            let share = (1.0 - part.suspended_ms as f64 / run_ms.max(1) as f64).max(0.0);
-            allocated[0].add(&held(job, part), f64::from(part.cpus) * share);
+            let share = held_share(job, part, intervals.to_ms);
+            for period in held(job, part.start_ms..part.end_ms) {
+                allocated[0].add(&period, f64::from(part.cpus) * share);
+            }
             allocated[1].add(&(part.start_ms..part.end_ms), job.gpus.into());
             allocated[2].add(&(part.start_ms..part.end_ms), part.memory_bytes);
         }

@@ -2,6 +2,7 @@
 //! scan a million jobs quickly. It is loaded from the catalog when the collector starts.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -88,6 +89,8 @@ pub(crate) struct IndexedJob {
     pub(crate) ended_ms: i64,
     /// When the current suspension began, or [`OPEN`] if the job is not suspended.
     pub(crate) suspended_at_ms: i64,
+    /// The last attempt's recorded suspensions, in order. One that is in progress ends at [`OPEN`].
+    pub(crate) suspensions_ms: Box<[Range<i64>]>,
     /// The job's part on each node in each attempt, with the earliest attempt first.
     pub(crate) parts: Box<[AttemptPart]>,
     /// The usage curve of a finished job's last attempt, once it has been looked up. `None` means
@@ -128,12 +131,14 @@ impl IndexedJob {
             submitted_ms,
             ended_ms,
             suspended_at_ms,
+            suspensions_ms,
             parts,
             usage_curves: _,
             assessment: _,
         } = self;
         parts.is_empty()
             && other.parts.is_empty()
+            && *suspensions_ms == other.suspensions_ms
             && (*revision, *state, *is_imported) == (other.revision, other.state, other.is_imported)
             && [*name, *user, *account, *partition]
                 == [other.name, other.user, other.account, other.partition]
@@ -202,6 +207,9 @@ impl IndexedJobs {
                 },
             ));
         }
+        let in_ms = |(from, until): (Timestamp, Option<Timestamp>)| {
+            from.as_millisecond()..until.map_or(ended_ms, Timestamp::as_millisecond)
+        };
         let mut entry = IndexedJob {
             revision: job.revision,
             name: names.intern(&job.name),
@@ -216,6 +224,7 @@ impl IndexedJobs {
             submitted_ms: job.submitted_at.as_millisecond(),
             ended_ms,
             suspended_at_ms: job.suspended_at().map_or(OPEN, Timestamp::as_millisecond),
+            suspensions_ms: job.suspensions().into_iter().map(in_ms).collect(),
             parts: parts.into(),
             usage_curves: OnceLock::new(),
             assessment: None,

@@ -4,6 +4,8 @@ use anthill_protocol::api::promql::{
     PromqlAnswer, PromqlData, PromqlQuestion, PromqlRequest, PromqlSeries, SeriesSearch,
 };
 use anthill_protocol::api::search::Viewer;
+use anthill_protocol::job::attempt_profile::{TimelineEvent, TimelineEventKind};
+use anthill_protocol::job::{RESUMED, SUSPENDED};
 
 use super::*;
 use crate::promql::sampled::MAX_CHUNKS;
@@ -301,6 +303,33 @@ fn the_timeline_has_what_jobs_held_and_waited_and_what_nodes_used() {
     assert_eq!((long.interval_seconds, &long.warnings[..]), (300, &[][..]));
     assert_eq!(long.cpus.allocated[288..292], [0.0, 0.5, 1.0, 0.0].map(Some));
     assert_eq!((long.cpus.used[200], long.cpus.used[300]), (None, Some(2.0)));
+}
+
+#[test]
+fn a_suspension_that_has_ended_counts_as_suspended_and_holds_no_cpus() {
+    let lone = LoneCollector::new();
+    let event = |label: &str, second| TimelineEvent {
+        kind: TimelineEventKind::Event,
+        label: label.into(),
+        at: at(second).unwrap(),
+        until: None,
+    };
+    lone.record(vec![JobRecord {
+        started_at: at(110.0),
+        ended_at: at(610.0),
+        events: vec![event(SUSPENDED, 210.0), event(RESUMED, 410.0)],
+        suspended_ms: 200_000,
+        ..job(1, JobState::Completed)
+    }]);
+    let values = |query| Vec::from_iter(lone.points(query, [160, 560], 200).iter().map(|it| it.1));
+    assert_eq!(values("anthill_jobs{state='suspended'}"), [0.0, 1.0, 0.0]);
+    assert_eq!(values("anthill_jobs{state='running'}"), [1.0, 0.0, 1.0]);
+    assert_eq!(values("anthill_node_cpus_allocated"), [1.0, 0.0, 1.0]);
+
+    let period = at(10.0).unwrap()..at(1210.0).unwrap();
+    let timeline =
+        lone.runtime.block_on(lone.history.promql.timeline(period, facts(None))).unwrap();
+    assert_eq!([30, 70, 110].map(|at| timeline.cpus.allocated[at]), [1.0, 0.0, 1.0].map(Some));
 }
 
 #[test]
