@@ -193,6 +193,10 @@ fn a_framework_needs_a_token_and_then_its_own_stream() {
     for header in ["Accept: */*", "Authorization: Basic dTp3cm9uZw=="] {
         assert_eq!(post(header, subscription()), 401);
     }
+    // A cookie only reads, whichever header carries it.
+    let (cookie, _) = crate::privileges::sign_in(&cluster, &cluster.run("open --print"));
+    let as_bearer = format!("Authorization: Bearer {}", cookie.split_once('=').unwrap().1);
+    assert_eq!([post(&cookie, subscription()), post(&as_bearer, subscription())], [401, 401]);
     assert_eq!(post("Content-Type: application/x-protobuf", subscription()), 415);
     let (status, version) = cluster.http("GET /version", "");
     assert!(status == 200 && version.ends_with(r#"{"version":"1.11.0"}"#), "{version}");

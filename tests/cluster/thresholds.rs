@@ -1,5 +1,7 @@
 //! Tests both sides of the times and sizes at which behaviour changes.
 
+use std::process::Stdio;
+
 use anthill_test_support::harness::{
     Cluster, eventually, let_seconds_pass, signal, succeeded, text,
 };
@@ -85,4 +87,17 @@ fn an_archive_is_searched_eight_directories_down_and_says_where_it_stopped() {
     let errors = text(&cluster.output(&["import", "clustercockpit", "archive"]).stderr);
     assert!(errors.contains("7/found") && !errors.contains("missed"), "{errors}");
     assert!(errors.contains("7/deep, which is 8 directories down"), "{errors}");
+}
+
+#[test]
+fn a_reader_that_has_paused_does_not_keep_a_jobs_allocation_and_misses_nothing() {
+    let cluster = Cluster::start();
+    // The output is just more than a pipe holds, so the tasks end while the relay is blocked.
+    let mut run = cluster.command(&["run", "--tasks", "2", "head", "-c", "33000", "/dev/zero"]);
+    let mut run = run.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    eventually("the job has ended", || cluster.try_json(&["job", "1"])["state"] == "completed");
+    assert!(run.try_wait().unwrap().is_none(), "the output has not been read yet");
+    let output = run.wait_with_output().unwrap();
+    assert!(output.status.success());
+    assert_eq!(output.stdout.iter().filter(|&&byte| byte == 0).count(), 66_000);
 }

@@ -1,5 +1,6 @@
 //! What a machine's certificate lets it do, and what it does not.
 
+use anthill_protocol::alert::{Alert, AlertReport, QueueAction, Remediation, Subject};
 use anthill_protocol::encoding::codec;
 use anthill_protocol::job::launch::Progress;
 use anthill_protocol::job::{JobState, Outcome};
@@ -7,6 +8,7 @@ use anthill_protocol::node::Inventory;
 use anthill_protocol::rpc::message::{
     AttemptReport, Hello, MAX_MESSAGE_BYTES, Order, StreamHeader,
 };
+use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::telemetry::metric;
 use anthill_protocol::{AttemptId, RandomId, Role};
 use anthill_test_support::enrolled::EnrolledCluster;
@@ -110,6 +112,63 @@ fn an_agent_cannot_write_another_nodes_samples_or_end_its_jobs() {
     assert!(c1.ok(&["status"]).contains("Machines run different versions"));
     site.scratch.write("go", "");
     assert_eq!(c1.finished(&id)["state"], "completed");
+}
+
+#[test]
+fn an_agent_acts_and_alerts_only_on_its_own_node_and_as_its_script_can() {
+    let cluster = Cluster::start_with(&["--nodes", "2"]);
+    let script = r#"fn fires(node) { false }
+        // Do not cancel() here.
+        fn on_fire(node) { drain("hot"); log("cancel"); }"#;
+    cluster.add_reaction("central", script);
+    cluster.add_reaction("local", &format!("const ON_AGENT = true;\n{script}"));
+    let send = |header: StreamHeader| -> Result<(), ApiError> {
+        call(&cluster, credentials_in(&cluster.path("cluster/node-1")), async |connection| {
+            link::exchange(connection, &header, MAX_MESSAGE_BYTES).await
+        })
+        .unwrap()
+    };
+    let subject = |node: &str| Subject { node: node.parse().ok(), ..Subject::default() };
+    let act = |plugin: &str, node: &str, action| {
+        send(StreamHeader::Intervene(Remediation {
+            request: RandomId::generate(),
+            plugin: plugin.into(),
+            subject: subject(node),
+            action,
+            jobs: Vec::new(),
+        }))
+    };
+    let drain = || QueueAction::Drain("hot".into());
+    for answer in [
+        act("local", "node-1", QueueAction::Cancel),
+        act("local", "node-2", drain()),
+        act("central", "node-1", drain()),
+    ] {
+        assert!(matches!(answer, Err(ApiError::Forbidden(_))), "{answer:?}");
+    }
+    assert_eq!(act("local", "node-1", drain()), Ok(()));
+
+    let alert = |(plugin, node): (&str, &str)| Alert {
+        occurrence: RandomId::generate(),
+        version: 1,
+        plugin: plugin.into(),
+        subject: subject(node),
+        jobs: Vec::new(),
+        owner: None,
+        attempt: 0,
+        nodes: Vec::new(),
+        message: "hot".into(),
+        since: Timestamp::now(),
+        resolved_at: Some(Timestamp::now()),
+        is_dry_run: false,
+        is_raised_by_agent: true,
+        actions: Vec::new(),
+    };
+    let changed = [("local", "node-2"), ("central", "node-1"), ("local", "node-1")].map(alert);
+    let report = AlertReport { changed: changed.into(), open: Default::default() };
+    assert_eq!(send(StreamHeader::Alerts(report)), Ok(()));
+    eventually("its own alert is listed", || cluster.alert("local/node-1").is_object());
+    assert!(cluster.alert("local/node-2").is_null() && cluster.alert("central/node-1").is_null());
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Tests how long a request waits for Raft, and how far behind a copy of the queue may be.
+//! Tests how long a request waits for Raft, and what happens to a copy of the queue that is behind.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,14 +10,17 @@ use anthill_test_support::futures::{alongside, timed};
 use anthill_transport::link::Endpoint;
 use anthill_transport::mesh::{ConsensusState, Mesh};
 use anthill_transport::tls::authority::Authority;
+use openraft::BasicNode;
 use tempfile::TempDir;
-use tokio::time::{Instant, pause, sleep};
+use tokio::time::{Instant, pause, sleep, timeout};
 
 use super::Consensus;
 use super::proposal::MAX_CONCURRENT_PROPOSALS;
 use crate::state::ReplicatedState;
 use crate::state::committed::CommittedState;
 use crate::storage::bootstrap;
+
+const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A cluster's only member, which is therefore its leader.
 struct LoneMember {
@@ -52,6 +55,28 @@ impl LoneMember {
     /// Runs `work` while keeping the leader lease up to date.
     async fn leading<T>(&self, work: impl Future<Output = T>) -> T {
         alongside(self.consensus.run(), work).await
+    }
+
+    /// Adds a member that never answers, and takes a snapshot of entries that it lacks. Returns the
+    /// snapshot's last index.
+    async fn snapshot_ahead_of_a_dead_member(&self) -> u64 {
+        let raft = &self.consensus.raft;
+        let mut index = 0;
+        // Each call appends an entry, and the member must lack more than the one that added it.
+        for _ in 0..3 {
+            let added = raft.add_learner(self.consensus.member ^ 1, BasicNode::new("dead"), false);
+            index = added.await.unwrap().log_id.index;
+        }
+        raft.trigger().snapshot().await.unwrap();
+        let mut metrics = raft.metrics();
+        let taken = metrics.wait_for(|now| now.snapshot.is_some_and(|id| id.index >= index));
+        timeout(PATIENCE, taken).await.unwrap().unwrap();
+        index
+    }
+
+    /// Damages the snapshot file, so that Raft stops if it reads the file again.
+    fn damage_snapshot(&self) {
+        std::fs::write(self.consensus.dir.join("raft/snapshot"), "damaged").unwrap();
     }
 
     /// Makes the leader's report say that it has applied more log entries than our copy has.
@@ -112,4 +137,33 @@ async fn a_copy_is_current_until_it_is_1000_entries_behind() {
         lone.consensus.is_current()
     };
     assert_eq!([999, 1000].map(is_current), [true, false]);
+}
+
+#[tokio::test]
+async fn the_snapshot_is_read_for_a_member_that_is_behind_the_purge() {
+    let lone = LoneMember::start().await;
+    let index = lone.snapshot_ahead_of_a_dead_member().await;
+    lone.damage_snapshot();
+    let raft = &lone.consensus.raft;
+    raft.trigger().purge_log(index).await.unwrap();
+    let mut metrics = raft.metrics();
+    let stopped = metrics.wait_for(|now| now.running_state.is_err());
+    timeout(PATIENCE, stopped).await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn the_snapshot_is_not_read_again_while_that_member_stays_dead() {
+    let lone = LoneMember::start().await;
+    let index = lone.snapshot_ahead_of_a_dead_member().await;
+    let raft = &lone.consensus.raft;
+    raft.trigger().purge_log(index).await.unwrap();
+    let mut metrics = raft.metrics();
+    let purged = metrics.wait_for(|now| now.purged.is_some_and(|id| id.index >= index));
+    timeout(PATIENCE, purged).await.unwrap().unwrap();
+    // A paused clock stands still while a file is read, so the first read ends within this sleep.
+    pause();
+    sleep(Duration::from_secs(10)).await;
+    lone.damage_snapshot();
+    sleep(Duration::from_secs(60)).await;
+    assert_eq!(raft.metrics().borrow().running_state, Ok(()));
 }
