@@ -1,7 +1,6 @@
 //! `squeue`, which lists the queue.
 
 use std::ffi::OsString;
-use std::time::Duration;
 
 use anthill_client::client::Client;
 use anthill_protocol::api::search::JobFilter;
@@ -14,7 +13,7 @@ use anyhow::{Result, ensure};
 
 use crate::args::getopt::{self, ParsedOption};
 use crate::format::columns::{FieldOf, TableLayout, by_letter, field};
-use crate::format::{print, sort_by_letters};
+use crate::format::{await_next_iteration, print, sort_by_letters};
 use crate::job_row::{self, JobRow, non_empty_or};
 use crate::selection::{self, JobSelection};
 use crate::{json, priority};
@@ -177,10 +176,8 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
             (get("long").or(get("iterate")).is_some() && get("noheader").is_none()).then(date_line),
         )?;
         layout.print_all(&options, &jobs)?;
-        let Some(seconds) = get("iterate").map(ParsedOption::count).transpose()? else {
+        if !await_next_iteration(get("iterate")).await? {
             return Ok(());
-        };
-        print([String::new()])?;
-        tokio::time::sleep(Duration::from_secs(seconds.into())).await;
+        }
     }
 }

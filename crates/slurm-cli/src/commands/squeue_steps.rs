@@ -1,7 +1,5 @@
 //! `squeue -s`, which lists the running steps.
 
-use std::time::Duration;
-
 use anthill_client::client::Client;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::job::JobState;
@@ -12,7 +10,7 @@ use anyhow::{Result, ensure};
 use super::step_rows::{self, BATCH, NamedSteps, StepRow};
 use crate::args::getopt::{self, ParsedOption};
 use crate::format::columns::{FieldOf, TableLayout, by_letter, field};
-use crate::format::{print, sort_by_letters};
+use crate::format::{await_next_iteration, sort_by_letters};
 use crate::job_row;
 use crate::selection::JobSelection;
 
@@ -83,10 +81,8 @@ pub(super) async fn run(client: &Client, options: &[ParsedOption], ids: &[String
         steps.retain(|step| step.is_running() && named.includes(step));
         sort(&mut steps, order)?;
         layout.print_all(options, &steps)?;
-        let Some(seconds) = get("iterate").map(ParsedOption::count).transpose()? else {
+        if !await_next_iteration(get("iterate")).await? {
             return Ok(());
-        };
-        print([String::new()])?;
-        tokio::time::sleep(Duration::from_secs(seconds.into())).await;
+        }
     }
 }

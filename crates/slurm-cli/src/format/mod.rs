@@ -4,8 +4,11 @@ pub(crate) mod columns;
 
 use std::cmp::Reverse;
 use std::io::{self, BufWriter, Write};
+use std::time::Duration;
 
 use anyhow::Result;
+
+use crate::args::getopt::ParsedOption;
 
 /// Sorts by a list of fields such as `P,-t`, where `-` reverses a field. `key_for` is given each
 /// letter, and returns the function that gives a row's key.
@@ -29,4 +32,12 @@ pub(crate) fn print(lines: impl IntoIterator<Item = String>) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     lines.into_iter().try_for_each(|line| writeln!(out, "{line}"))?;
     Ok(out.flush()?)
+}
+
+/// Ends a listing, and waits for as long as `--iterate` says. Returns false if it was not given.
+pub(crate) async fn await_next_iteration(iterate: Option<&ParsedOption>) -> Result<bool> {
+    let Some(seconds) = iterate.map(ParsedOption::count).transpose()? else { return Ok(false) };
+    print([String::new()])?;
+    tokio::time::sleep(Duration::from_secs(seconds.into())).await;
+    Ok(true)
 }
