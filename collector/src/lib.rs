@@ -53,5 +53,6 @@ pub use replication::Replicas;
 pub use replication::backup_stream::BackupPiece;
 pub use replication::repair::Repairer;
 pub use storage::assessment::{AssessedFinding, Assessment, CodeUse};
+pub use storage::availability::{Availability, Maintenance, NodeStatus, StatusChange};
 pub use storage::store::Store;
 pub use usage::{LiveUsage, UsageReporter};

@@ -39,6 +39,7 @@ use crate::cluster::data_dir;
 use crate::cluster::enrolment::Enrolment;
 use crate::cluster::membership::MembershipWatcher;
 use crate::control::assessments::Assessor;
+use crate::control::availability::AvailabilityRecorder;
 use crate::control::live_usage::LiveUsageSource;
 use crate::control::placement::Planner;
 use crate::control::publish::Publisher;
@@ -94,6 +95,7 @@ pub struct Bridge {
     planner: Arc<Planner>,
     pub(crate) publisher: Arc<Publisher>,
     settler: Arc<Settler>,
+    availability: Arc<AvailabilityRecorder>,
     summariser: Arc<Summariser>,
     assessor: Arc<Assessor>,
     digests: Arc<WeeklyDigests>,
@@ -234,6 +236,11 @@ impl Bridge {
             consensus: consensus.clone(),
             replicas: history.replicas.clone(),
             usage: history.usage.clone(),
+        });
+        let availability = Arc::new(AvailabilityRecorder {
+            consensus: consensus.clone(),
+            liveness: liveness.clone(),
+            history: history.records.clone(),
         });
         let summariser = Arc::new(Summariser {
             consensus: consensus.clone(),
@@ -381,6 +388,7 @@ impl Bridge {
             planner,
             publisher,
             settler,
+            availability,
             summariser,
             assessor,
             digests,
@@ -406,6 +414,7 @@ impl Bridge {
         tasks.spawn(&self.publisher, |it| async move { it.watch_for_lost_jobs().await });
         tasks.spawn(&self.publisher, |it| async move { it.archive_jobs().await });
         tasks.spawn(&self.settler, |it| async move { it.settle_lost_attempts().await });
+        tasks.spawn(&self.availability, |it| async move { it.record_availability().await });
         tasks.spawn(&self.summariser, |it| async move { it.prepare_profiles().await });
         tasks.spawn(&self.assessor, |it| async move { it.assess_finished_jobs().await });
         tasks.spawn(&self.api.live_usage, |it| async move { it.renew_totals().await });

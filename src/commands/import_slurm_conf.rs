@@ -74,7 +74,7 @@ async fn translate(client: &Client, config: SlurmConfig, view: &RulesView) -> Re
     })?)
 }
 
-/// Tries every change on a copy of the rules, so that a bad one is found before any is made.
+/// Tries every change on a copy of the rules, so that even a preview names a bad one.
 fn check(rules: &Rules, changes: &[PlannedChange]) -> Result<()> {
     let mut trial = Scheduler::with_rules(rules.clone());
     for change in changes {
@@ -181,13 +181,10 @@ pub(super) async fn import(
     if changes.is_empty() {
         note("The rules need no change.");
     } else if applies {
-        for (done, change) in changes.iter().enumerate() {
-            send_admin_request(client, AdminRequest::Rule(change.request.clone()))
-                .await
-                .with_context(|| {
-                    format!("stopped at the {}, after {done} of {count}", change.subject())
-                })?;
-        }
+        let requests = changes.into_iter().map(|change| change.request).collect();
+        send_admin_request(client, AdminRequest::Rules(requests))
+            .await
+            .context("the changes are made all at once or not at all")?;
         note(format_args!("Made {count}."));
     } else {
         note(format_args!("Nothing was changed. Add --apply to make {count}."));

@@ -33,6 +33,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use crate::query::QueryEngine;
+use crate::storage::availability::NodeStatus;
 use crate::storage::store::Store;
 use source::ClusterSource;
 use totals::Totals;
@@ -50,6 +51,13 @@ pub struct NodeOffer {
     pub memory_bytes: u64,
     /// When the node joined, in Unix milliseconds, or zero if that is not known.
     pub joined_ms: i64,
+}
+
+impl NodeOffer {
+    pub(crate) fn status(&self) -> NodeStatus {
+        let Self { cpus, gpus, memory_bytes, .. } = *self;
+        NodeStatus { cpus, gpus, memory_bytes, is_down: false }
+    }
 }
 
 /// What a query needs to know that only the scheduler does.

@@ -123,6 +123,7 @@ fn held_share(job: &IndexedJob, part: &AttemptPart, until_ms: i64) -> f64 {
 fn from_jobs(index: &IndexedJobs, cluster: &ClusterFacts, intervals: Intervals) -> ClusterTimeline {
     let new = |_| Occupancy::new(intervals);
     let mut allocated: [Occupancy; 3] = std::array::from_fn(new);
+    let mut installed: [Occupancy; 3] = std::array::from_fn(new);
     let mut offered: [Occupancy; 3] = std::array::from_fn(new);
     let mut jobs: [Occupancy; 3] = std::array::from_fn(new);
     let mut waits = vec![Tally::EMPTY; intervals.count()];
@@ -146,17 +147,21 @@ fn from_jobs(index: &IndexedJobs, cluster: &ClusterFacts, intervals: Intervals) 
             add_to(&mut waits[interval], wait);
         }
     }
-    for node in cluster.nodes.values() {
-        let amounts = [node.cpus.into(), node.gpus.into(), node.memory_bytes as f64];
-        for (offered, amount) in offered.iter_mut().zip(amounts) {
-            offered.add(&(node.joined_ms..OPEN), amount);
+    let today = cluster.nodes.iter().map(|(name, offer)| (name, offer.joined_ms, offer.status()));
+    let spans = index.node_spans(today, &(intervals.from_ms..intervals.to_ms));
+    for span in spans.values().flatten() {
+        for (resource, available) in span.available().into_iter().enumerate() {
+            installed[resource].add(&span.period_ms, span.offered[resource]);
+            offered[resource].add(&span.period_ms, available);
         }
     }
+    // The offer is unknown where no node had the resource, and zero where all of those were down.
+    let if_installed = |(offered, installed): (Option<f64>, Option<f64>)| {
+        offered.filter(|_| installed > Some(0.0))
+    };
     let [cpus, gpus, memory_bytes] = std::array::from_fn(|resource| ResourceLevels {
-        offered: offered[resource]
-            .means()
-            .into_iter()
-            .map(|it| it.filter(|&it| it > 0.0))
+        offered: std::iter::zip(offered[resource].means(), installed[resource].means())
+            .map(if_installed)
             .collect(),
         allocated: allocated[resource].means(),
         used: Vec::new(),

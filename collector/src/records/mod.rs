@@ -1,9 +1,10 @@
 //! Stores and reads what the journal holds, on this collector and on its peers: job records, the
-//! admins' log, `job_blobs`, `stack_profiles`, `assessments` and `alerts`.
+//! admins' log, `job_blobs`, `stack_profiles`, `assessments`, `alerts` and the nodes' `availability`.
 
 mod alerts;
 mod array_tasks;
 pub(crate) mod assessments;
+mod availability;
 pub(crate) mod job_blobs;
 pub(crate) mod owners;
 pub(crate) mod stack_profiles;

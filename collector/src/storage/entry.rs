@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::assessment::Assessment;
+use super::availability::{Maintenance, StatusChange};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum JournalEntry {
@@ -19,6 +20,8 @@ pub(crate) enum JournalEntry {
     Action(AdminAction),
     Alert(Box<Alert>),
     Assessment(Box<Assessment>),
+    NodeStatus(StatusChange),
+    Maintenance(Maintenance),
 }
 
 impl JournalEntry {
@@ -30,6 +33,8 @@ impl JournalEntry {
             Self::Assessment(assessment) => {
                 (Revision::default(), assessment.started_at.as_millisecond().max(0) as u64)
             }
+            Self::NodeStatus(change) => (Revision::default(), change.status.is_down.into()),
+            Self::Maintenance(maintenance) => (Revision::default(), maintenance.rank),
             Self::Action(_) => Default::default(),
         }
     }

@@ -15,8 +15,10 @@ use rustc_hash::FxHashMap;
 
 use super::assessment::Assessment;
 use super::assessment_index::{FindingFilter, IndexedAssessment};
+use super::availability::Availability;
 use super::catalog::Catalog;
 use super::curves::UsageCurves;
+use super::entry::JournalEntry;
 use super::run_spans::BlockSpans;
 use crate::error::Result;
 
@@ -172,6 +174,8 @@ pub(crate) struct IndexedJobs {
     /// For each node, the earliest start of a job that was not imported.
     first_starts_ms: FxHashMap<Symbol, i64>,
     pub(super) block_spans: BlockSpans,
+    /// When the nodes were down. Reports read this together with the jobs, under one lock.
+    pub(crate) availability: Availability,
 }
 
 impl IndexedJobs {
@@ -339,6 +343,15 @@ impl JobIndex {
         self.table.write().assess(assessment);
     }
 
+    pub(crate) fn add_availability(&self, entry: &JournalEntry) {
+        let availability = &mut self.table.write().availability;
+        match entry {
+            JournalEntry::NodeStatus(change) => availability.add_change(change),
+            JournalEntry::Maintenance(maintenance) => availability.add_maintenance(maintenance),
+            _ => {}
+        }
+    }
+
     /// Locks the index for reading. The first call loads it, while new records can still be
     /// inserted.
     pub(crate) fn read(&self) -> Result<RwLockReadGuard<'_, IndexedJobs>> {
@@ -349,6 +362,9 @@ impl JobIndex {
             }
             for assessment in self.catalog.all_assessments() {
                 self.assess(&assessment?);
+            }
+            for entry in self.catalog.availability_entries() {
+                self.add_availability(&entry?);
             }
             *is_loaded = true;
         }

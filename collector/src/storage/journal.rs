@@ -1,4 +1,4 @@
-//! The journal: job records, job blobs, assessments, alerts and the admins' log, which every collector keeps
+//! The journal: job records, job blobs, assessments, alerts, nodes' availability and the admins' log, which every collector keeps
 //! permanently, except that stack archives can expire. The catalog is only an index of it.
 //!
 //! An entry is appended only if it outranks the stored one, so collectors can replicate each
@@ -86,6 +86,9 @@ impl Journal {
                     self.unmeasured.add(job)
                 }
                 JournalEntry::Assessment(assessment) => self.job_index.assess(&assessment),
+                JournalEntry::NodeStatus(_) | JournalEntry::Maintenance(_) => {
+                    self.job_index.add_availability(&entry)
+                }
                 JournalEntry::Alert(alert) => self.changed_alerts.lock().push(*alert),
                 JournalEntry::Blob(_) | JournalEntry::Action(_) => {}
             }

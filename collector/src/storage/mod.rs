@@ -7,12 +7,14 @@
 //! - `journal` keeps each job record, job blob, `assessment`, alert and admin action as an `entry` in a log.
 //! - `catalog` indexes both on disk, and `job_index` lists every job in memory, with its `curves`
 //!   and its entry of the `assessment_index`. `run_spans` finds the jobs of a period in it.
+//! - `availability` has the journal's entries about when nodes were down, which the job index also holds.
 //! - `checkpoints` and `cache_files` keep the files of running jobs, which are often replaced.
 //! - `latest`, `remote_write_queue` and `unmeasured` are in memory only.
 //! - `disk_guard` and `watermarks` limit what is admitted and record what has expired.
 
 pub(crate) mod assessment;
 pub(crate) mod assessment_index;
+pub(crate) mod availability;
 pub(crate) mod cache_files;
 pub(crate) mod catalog;
 pub(crate) mod checkpoints;

@@ -82,6 +82,11 @@ impl Calendar {
         &later[..later.iter().take_while(|&&edge| edge < end_ms).count()]
     }
 
+    /// The start of the first period, and the end of the last.
+    pub(super) fn whole_ms(&self) -> (i64, i64) {
+        (self.edges[0], self.edges[self.labels.len()])
+    }
+
     /// The start and the end of a period.
     pub(super) fn bounds_ms(&self, period: usize) -> (i64, i64) {
         (self.edges[period], self.edges[period + 1])

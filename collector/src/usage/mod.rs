@@ -1,7 +1,8 @@
 //! Usage statistics, computed in one pass over those jobs in the index that ran in a period.
 //!
 //! A `report` divides each job into `pieces`, and adds those to each `table`, in the rows that
-//! `keys` assigns. `hotspots` totals the same pieces by function and library.
+//! `keys` assigns. `hotspots` totals the same pieces by function and library, `job_sizes` by the
+//! size of their jobs, and `utilization` for the whole cluster.
 //!
 //! A job that crosses the edge of a period is split according to its usage `curves`, which
 //! `splitting` finds. Where no supervisor measured a job's end, `unmeasured` fills in its usage
@@ -11,6 +12,7 @@ mod calendar;
 mod capacity;
 mod curves;
 mod hotspots;
+mod job_sizes;
 mod keys;
 mod lost_end;
 mod pieces;
@@ -20,6 +22,7 @@ mod sum;
 mod table;
 mod top_list;
 mod unmeasured;
+mod utilization;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -125,7 +128,7 @@ impl UsageReporter {
         query: UsageQuery,
         live: LiveUsage,
         now: Timestamp,
-        work: fn(&UsagePass, &SampledCurves) -> Result<T, ApiError>,
+        work: impl FnOnce(&UsagePass, &SampledCurves) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let span = self
             .store

@@ -84,7 +84,7 @@ impl UsagePass<'_> {
             }
         }
 
-        let capacities = Capacities::new(self.live, self.index, self.lifetime_ms.0);
+        let capacities = Capacities::new(self);
         let totals = totals
             .iter()
             .enumerate()

@@ -36,8 +36,11 @@ impl Scheduler {
             }
             Event::Rule(rule_change) => {
                 reply = transition.state.change_rules(rule_change).map(|()| None);
-                transition.update_ledgers();
-                transition.resend_active_reservations();
+                transition.follow_rules();
+            }
+            Event::Rules(changes) => {
+                reply = transition.state.change_rules_at_once(changes).map(|()| None);
+                transition.follow_rules();
             }
             Event::Reserve { request, user, reservation_request, guest_uids, role } => {
                 reply = transition.on_reserve(request, user, *reservation_request, guest_uids, role)
@@ -114,6 +117,12 @@ impl Scheduler {
 }
 
 impl Transition<'_> {
+    /// Brings what depends on the rules up to date with them.
+    fn follow_rules(&mut self) {
+        self.update_ledgers();
+        self.resend_active_reservations();
+    }
+
     fn on_enrolled(&mut self, names: &BTreeSet<Name>) {
         let gone = self.state.nodes.keys().filter(|name| !names.contains(name));
         for name in gone.cloned().collect::<Vec<_>>() {

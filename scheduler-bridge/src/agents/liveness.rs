@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anthill_protocol::Name;
 use anthill_protocol::config::workstation::{EvictionReason, SpareCapacity};
@@ -135,6 +136,20 @@ impl Liveness {
 
     pub(crate) fn live_nodes(&self, scheduler: &Scheduler) -> BTreeMap<Name, LiveNode> {
         self.node_loads(scheduler).into_iter().map(|(name, load)| (name, load.live)).collect()
+    }
+
+    pub(crate) fn node_timeout(&self) -> Duration {
+        Duration::from_secs(self.mesh.settings().policy.node_timeout_seconds)
+    }
+
+    /// How long a node has been silent, or `None` if it is reporting. Silence counts only while this
+    /// collector has been leader; otherwise an outage of the collectors would look like one of every
+    /// node.
+    pub(crate) fn silence(&self, node: &Name, led_for: Duration) -> Option<Duration> {
+        match self.mesh.live().heartbeat(node) {
+            Some(last) if last.is_fresh() => None,
+            last => Some(last.map_or(led_for, |last| last.age().min(led_for))),
+        }
     }
 
     pub(crate) fn fresh_heartbeat(&self, node: &Name) -> Option<NodeHeartbeat> {

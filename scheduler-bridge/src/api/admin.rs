@@ -55,6 +55,12 @@ fn describe(admin_command: &AdminRequest) -> String {
             );
         }
         AdminRequest::Rule(rule_change) => return describe_rule_change(rule_change),
+        AdminRequest::Rules(changes) => {
+            return format!(
+                "made {} to the rules at once",
+                format_count(changes.len() as u64, "change")
+            );
+        }
         AdminRequest::Change(change) => change,
     };
     let lasting =
@@ -213,6 +219,7 @@ impl Api {
             AdminRequest::Rule(RuleChange::Policy(policy)) if !policy.public_queue => {
                 self.auth.require_upgraded_collectors("turning the public queue off")
             }
+            AdminRequest::Rules(_) => self.auth.require_upgraded_collectors("importing rules"),
             AdminRequest::Change(_) | AdminRequest::Rule(_) => Ok(()),
         }
     }
@@ -251,6 +258,13 @@ impl Api {
             AdminRequest::Rule(RuleChange::Account(_, Some(account))) => {
                 self.complete_account(account).await?
             }
+            AdminRequest::Rules(changes) => {
+                for change in changes {
+                    if let RuleChange::Account(_, Some(account)) = change {
+                        self.complete_account(account).await?;
+                    }
+                }
+            }
             _ => {}
         }
         if let AdminRequest::Change(SettingsChange::Invite {
@@ -272,6 +286,7 @@ impl Api {
                 Command::Queue(Event::SetDrainState(name, drain_state))
             }
             AdminRequest::Rule(rule_change) => Command::Queue(Event::Rule(rule_change)),
+            AdminRequest::Rules(changes) => Command::Queue(Event::Rules(changes)),
             AdminRequest::Change(change) => Command::Settings(SettingsCommand::Change(change)),
         };
         let applied = self.consensus.propose(command, Some(action)).await?;
@@ -281,6 +296,16 @@ impl Api {
                 .join_token(&name, role.unwrap_or(Role::Node), hosts.is_some(), applied.revision),
             AdminRequest::Change(SettingsChange::Silence(_)) => {
                 Ok(applied.revision.index.to_string())
+            }
+            AdminRequest::Rules(changes) => {
+                // Raft's entry has room for only one action, which gives the count.
+                let actions =
+                    changes.iter().map(|it| caller.admin_action(id, describe_rule_change(it)));
+                let actions = Vec::from_iter(actions);
+                if let Err(error) = self.history.record(Vec::new(), actions).await {
+                    tracing::warn!(%error, "cannot list the changed rules in the admin log");
+                }
+                Ok(String::new())
             }
             _ => Ok(String::new()),
         }

@@ -32,6 +32,8 @@ pub(crate) fn needs_complete_copy(request: &Request) -> bool {
             | Request::Nodes
             | Request::Usage(_)
             | Request::Hotspots(_)
+            | Request::Utilization(_)
+            | Request::JobSizes(_)
             | Request::WeeklyDigest
             | Request::Timeline(_)
             | Request::Rules

@@ -15,7 +15,7 @@ const NO_COMPLETE_COPY: &str =
     "this collector is still copying the cluster's state, so nodes and jobs may be missing";
 
 impl Api {
-    fn cluster_facts(&self, caller: &Caller) -> ClusterFacts {
+    pub(super) fn cluster_facts(&self, caller: &Caller) -> ClusterFacts {
         let viewer = self.views.viewer(caller);
         let scheduler = self.consensus.scheduler();
         let nodes = scheduler.nodes().iter().map(|(name, node)| {

@@ -6,14 +6,33 @@ use anthill_collector::{Patience, ProfileInput, truncated_script};
 use anthill_protocol::api::profile::Series;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::view::JobView;
-use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::log_text::plain_text;
+use anthill_protocol::job::{JobRecord, JobState};
 use anthill_protocol::rpc::request::{ApiError, Query};
 use anthill_protocol::{JobId, Name};
+use anthill_scheduler::Scheduler;
 
 use super::Api;
 use crate::auth::caller::Caller;
 use crate::jobs::visibility::is_in_public_queue;
+
+/// The jobs in the queue that a filter may match, newest first. Those that have started are found
+/// through their nodes, so that listing them takes no longer when many jobs wait.
+fn candidates<'a>(
+    scheduler: &'a Scheduler,
+    filter: &JobFilter,
+) -> Box<dyn Iterator<Item = &'a JobRecord> + 'a> {
+    let ids = filter.ids();
+    let wants_started =
+        filter.state.is_some_and(|state| state != JobState::Pending && !state.is_finished());
+    // Slurm's jobs can run on nodes that have no agent.
+    if !wants_started || scheduler.slurm_mirror().is_some() {
+        return Box::new(scheduler.jobs().range(ids).rev().map(|(_, job)| &job.record));
+    }
+    let started = scheduler.nodes().values().flat_map(|node| node.holdings.keys());
+    let started = BTreeSet::from_iter(started.filter(|id| ids.contains(*id)));
+    Box::new(started.into_iter().rev().filter_map(|id| Some(&scheduler.jobs().get(id)?.record)))
+}
 
 impl Api {
     pub(crate) async fn jobs(
@@ -29,7 +48,7 @@ impl Api {
         filter.viewer = self.views.viewer(caller);
         let mut records: BTreeMap<JobId, JobRecord> = {
             let scheduler = self.consensus.scheduler();
-            let records = scheduler.jobs().range(filter.ids()).rev().map(|(_, job)| &job.record);
+            let records = candidates(&scheduler, &filter);
             let shows_others = filter.includes_others
                 && filter.name.is_none()
                 && scheduler.rules().policy.public_queue;

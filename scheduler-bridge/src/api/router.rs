@@ -110,6 +110,10 @@ impl Api {
                 ..self.usage(caller, query).await?
             }),
             Request::Hotspots(query) => Response::Hotspots(self.hotspots(caller, query).await?),
+            Request::Utilization(period) => {
+                Response::Utilization(self.utilization(caller, period).await?.into())
+            }
+            Request::JobSizes(query) => Response::JobSizes(self.job_sizes(caller, query).await?),
             Request::WeeklyDigest => Response::Text(self.digests.preview(&caller.user).await?),
             Import(jobs) => Response::Imported(self.import(caller, jobs).await?),
             Request::Scripts => Response::Scripts(self.alerting.scripts(caller)),

@@ -1,11 +1,13 @@
 //! Handles the requests that read jobs' assessments: usage reports, hotspots, and the findings in
 //! lists of jobs.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use anthill_plugins::Findings;
 use anthill_protocol::api::search::ANY_FINDING;
 use anthill_protocol::api::usage::{Grouping, Hotspots, PackageAccess, UsageQuery, UsageReport};
+use anthill_protocol::api::utilization::{JobSizeQuery, JobSizeRow, Utilization};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::{JobRecord, JobState};
 use anthill_protocol::rpc::request::ApiError;
@@ -115,6 +117,25 @@ impl Api {
             PackageAccess::OwnJobs(caller.user.clone())
         };
         self.usage_reporter.report(query, self.live_usage.read().await).await
+    }
+
+    /// Everyone may see these totals, as they may see the cluster's timeline.
+    pub(crate) async fn utilization(
+        &self,
+        caller: &Caller,
+        period: Range<Timestamp>,
+    ) -> Result<Utilization, ApiError> {
+        let live = self.live_usage.read().await;
+        self.usage_reporter.utilization(period, self.cluster_facts(caller).nodes, live).await
+    }
+
+    pub(crate) async fn job_sizes(
+        &self,
+        caller: &Caller,
+        query: JobSizeQuery,
+    ) -> Result<Vec<JobSizeRow>, ApiError> {
+        let live = self.live_usage.read().await;
+        self.usage_reporter.job_sizes(query, self.views.viewer(caller), live).await
     }
 
     pub(crate) async fn hotspots(

@@ -61,6 +61,8 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::Script(_)
         | Request::Output(_)
         | Request::Usage(_)
+        | Request::Utilization(_)
+        | Request::JobSizes(_)
         | Request::WeeklyDigest
         | Request::Scripts
         | Request::Alerts(_)
@@ -115,7 +117,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         Request::Import(_) => Access::Admin(Scope::Configure),
         Request::Administer { order, .. } => match order {
             AdminRequest::Node(..) => Access::Admin(Scope::Act),
-            AdminRequest::Rule(_) => Access::Admin(Scope::Configure),
+            AdminRequest::Rule(_) | AdminRequest::Rules(_) => Access::Admin(Scope::Configure),
             AdminRequest::Change(change) => required_access_for_change(change),
         },
     }

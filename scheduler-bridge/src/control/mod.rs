@@ -1,7 +1,8 @@
-//! The loops that plan job starts, write job records to history, assess finished jobs, and correct the charges of lost
+//! The loops that plan job starts, write job records and nodes' outages to history, assess finished jobs, and correct the charges of lost
 //! attempts.
 
 pub(crate) mod assessments;
+pub(crate) mod availability;
 pub(crate) mod live_usage;
 mod lost_jobs;
 pub(crate) mod placement;

@@ -109,18 +109,11 @@ impl Planner {
     }
 
     /// Returns the attempts to give up on, because their nodes have been silent past the timeout.
-    /// Silence counts only while this collector has been leader; otherwise an outage of the
-    /// collectors would look like one of every node.
     fn silent_attempts(&self, led_for: Duration) -> Vec<(Name, AttemptId)> {
-        let timeout = Duration::from_secs(self.mesh.settings().policy.node_timeout_seconds);
+        let timeout = self.liveness.node_timeout();
         let scheduler = self.consensus.scheduler();
         let silent = scheduler.nodes().iter().filter(|(name, _)| {
-            led_for > timeout
-                && self
-                    .mesh
-                    .live()
-                    .heartbeat(name)
-                    .is_none_or(|heartbeat| heartbeat.age() > timeout)
+            self.liveness.silence(name, led_for).is_some_and(|silence| silence > timeout)
         });
         let attempts = silent.flat_map(|(name, node)| {
             let jobs = node.holdings.keys().map(|id| &scheduler.jobs()[id]);

@@ -75,6 +75,10 @@ const OPEN_ALERT: &[u8] = b"f";
 const JOB_ALERT: &[u8] = b"k";
 /// Key prefix, followed by a job id and a blob kind.
 const JOB_BLOB: &[u8] = b"p";
+/// Key prefix, followed by a time and a node's name.
+const NODE_STATUS: &[u8] = b"n";
+/// Key prefix, followed by a reservation's id.
+const MAINTENANCE: &[u8] = b"t";
 /// Key prefix, followed by an imported job's cluster name, its id there, and its start time.
 const ORIGIN: &[u8] = b"o";
 
@@ -117,6 +121,10 @@ fn entry_key(entry: &JournalEntry) -> Vec<u8> {
         JournalEntry::Blob(blob) => blob_key(blob.job, &blob.kind),
         JournalEntry::Assessment(assessment) => key(ASSESSMENT, assessment.job.key()),
         JournalEntry::Alert(alert) => alerts::alert_key(alert.since, alert.occurrence),
+        JournalEntry::NodeStatus(change) => {
+            [&key(NODE_STATUS, change.at_ms as u64)[..], change.node.as_str().as_bytes()].concat()
+        }
+        JournalEntry::Maintenance(maintenance) => key(MAINTENANCE, maintenance.id.key()),
         JournalEntry::Action(action) => {
             key(&key(ACTION, action.at.as_microsecond().max(0) as u64), action.id.0)
         }
@@ -356,7 +364,12 @@ impl Catalog {
 
     /// Every entry except job blobs.
     pub(crate) fn all_entries(&self) -> impl Iterator<Item = Result<JournalEntry>> {
-        [JOB, ACTION, ALERT, ASSESSMENT].into_iter().flat_map(|prefix| self.scan_entries(prefix))
+        let prefixes = [JOB, ACTION, ALERT, ASSESSMENT, NODE_STATUS, MAINTENANCE];
+        prefixes.into_iter().flat_map(|prefix| self.scan_entries(prefix))
+    }
+
+    pub(crate) fn availability_entries(&self) -> impl Iterator<Item = Result<JournalEntry>> {
+        self.scan_entries(NODE_STATUS).chain(self.scan_entries(MAINTENANCE))
     }
 
     /// The latest `limit` admin actions, newest first.

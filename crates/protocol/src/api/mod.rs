@@ -13,4 +13,5 @@ pub mod status;
 pub mod steps;
 pub mod timeline;
 pub mod usage;
+pub mod utilization;
 pub mod view;

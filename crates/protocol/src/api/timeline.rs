@@ -10,7 +10,7 @@ pub type Levels = Vec<Option<f64>>;
 /// used.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ResourceLevels {
-    /// The capacity of the cluster's current nodes. Each node counts from when it joined.
+    /// What the nodes offered, except while they were down, drained or booked for maintenance.
     pub offered: Levels,
     pub allocated: Levels,
     /// The use that the nodes' sensors measured, including that of processes outside jobs.

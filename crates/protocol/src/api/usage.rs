@@ -264,7 +264,7 @@ pub struct UsageRow {
     pub mean_wait_seconds: Option<f64>,
     pub max_wait_seconds: Option<f64>,
     /// Allocated CPU time as a fraction of the capacity of the node, the partition, or else the
-    /// cluster.
+    /// cluster. The capacity leaves out nodes that were down, drained or booked for maintenance.
     pub utilization: Option<f64>,
     #[serde(flatten)]
     pub job: Option<JobColumns>,

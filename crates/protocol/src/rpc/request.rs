@@ -20,6 +20,7 @@ use crate::api::status::Status;
 use crate::api::steps::JobSteps;
 use crate::api::timeline::ClusterTimeline;
 use crate::api::usage::{Hotspots, UsageQuery, UsageReport};
+use crate::api::utilization::{JobSizeQuery, JobSizeRow, Utilization};
 use crate::api::view::{FrameworkView, JobView, NodeView, UpdatedJob};
 use crate::config::budget::BudgetView;
 use crate::config::rules::{RuleChange, RulesView};
@@ -99,6 +100,10 @@ pub enum Request {
     Usage(UsageQuery),
     /// The busiest functions and libraries of the jobs that a usage query selects.
     Hotspots(UsageQuery),
+    /// How much of the cluster was allocated, down and idle in a period.
+    Utilization(Range<Timestamp>),
+    /// The usage of the jobs that the caller may see, by account and size.
+    JobSizes(JobSizeQuery),
     /// The text of the caller's weekly digest for the last complete week.
     WeeklyDigest,
     /// Imports up to [`crate::api::import::MAX_BATCH`] jobs. If one is invalid, none is imported.
@@ -260,6 +265,8 @@ impl Revocation {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum AdminRequest {
     Rule(RuleChange),
+    /// Makes the changes in order. If one is refused, none is made.
+    Rules(Vec<RuleChange>),
     Change(SettingsChange),
     /// Drains a node or marks it down. `None` returns it to service.
     Node(Name, Option<DrainState>),
@@ -373,6 +380,8 @@ responses! {
     Steps(Vec<JobSteps>),
     Usage(UsageReport),
     Hotspots(Hotspots),
+    Utilization(Box<Utilization>),
+    JobSizes(Vec<JobSizeRow>),
     Imported(Vec<ImportOutcome>),
     Scripts(Vec<Script>),
     Findings(Vec<Finding>),
@@ -430,6 +439,8 @@ impl Request {
             | Self::Stacks(_)
             | Self::Usage(_)
             | Self::Hotspots(_)
+            | Self::Utilization(_)
+            | Self::JobSizes(_)
             | Self::WeeklyDigest
             | Self::Exposition(_)
             | Self::Promql(_)

@@ -13,6 +13,7 @@ use jiff::Timestamp;
 use super::request::{AdminRequest, ApiError, JobAction, Request};
 use crate::api::credentials::MAX_TOKEN_NAME_BYTES;
 use crate::api::steps::MAX_JOBS_PER_STEP_QUERY;
+use crate::api::utilization::JobSizeQuery;
 use crate::config::rules::RuleChange;
 use crate::config::settings::{Setting, SettingsChange};
 use crate::job::change::JobChange;
@@ -21,6 +22,9 @@ use crate::job::{JobSpec, Program, pattern};
 use crate::units::MAX_DURATION_SECONDS;
 
 pub const PRIORITIES: RangeInclusive<i64> = -1000..=1000;
+/// The most that changes to the rules may take if they are made at once. They form one entry of Raft's
+/// log, which must fit in a message together with the entries before it.
+const MAX_RULE_CHANGES_BYTES: usize = 8 << 20;
 pub const SIGNALS: RangeInclusive<i32> = 1..=64;
 /// The most rows that a usage report can rank.
 pub const MAX_TOP_ROWS: usize = 50_000;
@@ -69,6 +73,8 @@ pub enum InvalidValue {
     TooManyJobsForSteps,
     #[error("a token's name must be one line of 1 to {MAX_TOKEN_NAME_BYTES} bytes")]
     TokenName,
+    #[error("changes to the rules that are made at once may take at most 8 MiB")]
+    TooManyRuleChanges,
 }
 
 impl From<InvalidValue> for ApiError {
@@ -269,6 +275,12 @@ fn change(change: &SettingsChange, now: Timestamp) -> Checked {
     }
 }
 
+fn rule_changes(all: &[RuleChange]) -> Checked {
+    all.iter().try_for_each(rule_change)?;
+    let bytes = crate::encoding::codec::encode(&all).len();
+    require(bytes <= MAX_RULE_CHANGES_BYTES, InvalidValue::TooManyRuleChanges)
+}
+
 impl Request {
     /// Rejects values that are out of range regardless of the cluster's state.
     pub fn validate(&self, now: Timestamp) -> Checked {
@@ -277,6 +289,7 @@ impl Request {
             Self::UpdateJob { change, .. } => job_change(change),
             Self::Act { action: JobAction::Signal(sent), .. } => signal(*sent),
             Self::Administer { order: AdminRequest::Rule(order), .. } => rule_change(order),
+            Self::Administer { order: AdminRequest::Rules(all), .. } => rule_changes(all),
             Self::Administer { order: AdminRequest::Change(order), .. } => change(order, now),
             Self::Token { lifetime_seconds, name, .. } => {
                 let is_plain = |name: &str| {
@@ -292,7 +305,9 @@ impl Request {
             Self::SignalStep { signal, .. } => {
                 require(signal.number.is_none_or(|it| SIGNALS.contains(&it)), InvalidValue::Signal)
             }
-            Self::Timeline(period) => {
+            Self::Timeline(period)
+            | Self::Utilization(period)
+            | Self::JobSizes(JobSizeQuery { period, .. }) => {
                 require(period.start < period.end, InvalidValue::BackwardRange)
             }
             Self::Query(query) => duration("interval", query.interval_seconds),
@@ -360,6 +375,13 @@ mod tests {
             [MAX_SLURM_TEXT_BYTES, MAX_SLURM_TEXT_BYTES + 1].map(is_accepted),
             [true, false]
         );
+    }
+
+    #[test]
+    fn changes_to_the_rules_that_are_made_at_once_take_up_to_8_mib() {
+        let check = |bytes| rule_changes(&[RuleChange::User("u".repeat(bytes), None)]);
+        assert_eq!(check(MAX_RULE_CHANGES_BYTES - 100), Ok(()));
+        assert_eq!(check(MAX_RULE_CHANGES_BYTES), Err(InvalidValue::TooManyRuleChanges));
     }
 
     #[test]

@@ -36,6 +36,8 @@ pub enum Event {
     #[serde(rename = "Close")]
     SetDrainState(Name, Option<DrainState>),
     Rule(RuleChange),
+    /// Makes all of the changes, or none. The first release cannot read this.
+    Rules(Vec<RuleChange>),
     Submit(Box<Submission>),
     UpdateJob(Box<JobUpdate>),
     /// Allocates this many job ids, for jobs that will exist only in history. A repeated request

@@ -165,6 +165,19 @@ impl Scheduler {
         Self { rules, ..Self::default() }
     }
 
+    /// Makes the changes in order. If one is refused, the rules stay as they were.
+    pub(crate) fn change_rules_at_once(
+        &mut self,
+        changes: Vec<RuleChange>,
+    ) -> Result<(), ApiError> {
+        let before = self.rules.clone();
+        let result = changes.into_iter().try_for_each(|change| self.change_rules(change));
+        if result.is_err() {
+            self.rules = before;
+        }
+        result
+    }
+
     pub fn change_rules(&mut self, rule_change: RuleChange) -> Result<(), ApiError> {
         let full = |limit: usize| move || format!("there can be at most {limit}");
         match rule_change {

@@ -1,6 +1,7 @@
 //! The resources that a report can count, and the ways in which it prints an amount.
 
 use anthill_protocol::api::usage::UsageRow;
+use anthill_protocol::api::utilization::{ResourceTime, Utilization};
 use anthill_protocol::api::view::NodeView;
 
 use crate::args::getopt::resolve_keyword;
@@ -14,12 +15,14 @@ pub(super) struct Tres {
     /// The amount that jobs were allocated, multiplied by the seconds for which they held it.
     pub(super) allocated: fn(&UsageRow) -> f64,
     pub(super) offered: fn(&NodeView) -> f64,
+    pub(super) time: fn(&Utilization) -> ResourceTime,
 }
 
 pub(super) const CPU: Tres = Tres {
     name: "cpu",
     allocated: |row| row.cpu_seconds_allocated,
     offered: |node| node.cpus.into(),
+    time: |all| all.cpus,
 };
 const ALL_TRES: [Tres; 3] = [
     CPU,
@@ -27,13 +30,24 @@ const ALL_TRES: [Tres; 3] = [
         name: "mem",
         allocated: |row| row.memory_byte_seconds_allocated / BYTES_PER_MEBIBYTE,
         offered: |node| node.memory_bytes as f64 / BYTES_PER_MEBIBYTE,
+        time: |all| in_mebibytes(all.memory_bytes),
     },
     Tres {
         name: "gres/gpu",
         allocated: |row| row.gpu_seconds_allocated,
         offered: |node| node.gpus.into(),
+        time: |all| all.gpus,
     },
 ];
+
+fn in_mebibytes(bytes: ResourceTime) -> ResourceTime {
+    ResourceTime {
+        allocated: bytes.allocated / BYTES_PER_MEBIBYTE,
+        down: bytes.down / BYTES_PER_MEBIBYTE,
+        planned_down: bytes.planned_down / BYTES_PER_MEBIBYTE,
+        idle: bytes.idle / BYTES_PER_MEBIBYTE,
+    }
+}
 
 /// Parses the value of `--tres`.
 pub(super) fn parse_tres(list: &str) -> Result<Vec<Tres>, &'static str> {
@@ -72,6 +86,10 @@ impl TimeFormat {
     /// Returns the format for a total, which needs no percentage beside it.
     pub(super) fn without_percentage(self) -> Self {
         Self { has_percentage: false, ..self }
+    }
+
+    pub(super) fn has_percentage(self) -> bool {
+        self.has_percentage
     }
 
     pub(super) fn has_unit(self) -> bool {

@@ -16,8 +16,8 @@ pub(super) struct Conditions {
     pub(super) from: Timestamp,
     /// The end of the period, exclusive.
     pub(super) to: Timestamp,
-    users: Vec<String>,
-    accounts: Vec<String>,
+    pub(super) users: Vec<String>,
+    pub(super) accounts: Vec<String>,
     pub(super) partitions: Vec<String>,
     pub(super) format: Option<String>,
     pub(super) top_count: usize,

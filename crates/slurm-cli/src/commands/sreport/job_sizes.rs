@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anthill_client::client::Client;
-use anthill_protocol::api::usage::Grouping;
+use anthill_protocol::api::utilization::{JobSizeQuery, JobSizeRow};
+use anthill_protocol::rpc::request::Request;
 use anthill_slurm::CLUSTER;
 use anyhow::{Result, ensure};
 
@@ -37,19 +38,21 @@ pub(super) async fn print(client: &Client, invocation: &Invocation) -> Result<()
     let Invocation { options, conditions, time_format, tres } = invocation;
     ensure!(conditions.format.is_none(), "the columns of this report cannot be chosen");
     ensure!(tres.iter().all(|it| it.name == CPU.name), "this report counts only CPUs");
-    let report = invocation.usage(client, Grouping::Job).await?;
-    let jobs = report.rows.iter().filter_map(|row| Some((row, row.job.as_ref()?)));
-    let jobs = jobs.filter(|(_, job)| {
-        conditions.selects(&job.account, &job.user)
-            && (conditions.partitions.is_empty() || conditions.partitions.contains(&job.partition))
-    });
-    let sizes = jobs.clone().map(|(_, job)| job.cpus).collect();
+    let query = JobSizeQuery {
+        period: conditions.from..conditions.to,
+        users: conditions.users.clone(),
+        accounts: conditions.accounts.clone(),
+        partitions: conditions.partitions.clone(),
+    };
+    let totals: Vec<JobSizeRow> = client.request(Request::JobSizes(query)).await?;
+    let sizes = totals.iter().map(|row| row.cpus).collect();
     let columns = size_columns(conditions.size_bounds.as_deref(), sizes);
     let mut accounts = BTreeMap::<&str, Vec<f64>>::new();
-    for (row, job) in jobs {
-        let column = columns.partition_point(|(start, _)| *start <= job.cpus) - 1;
-        let amounts = accounts.entry(&job.account).or_insert_with(|| vec![0.0; columns.len()]);
-        amounts[column] += if conditions.counts_jobs { 1.0 } else { row.cpu_seconds_allocated };
+    for row in &totals {
+        let column = columns.partition_point(|(start, _)| *start <= row.cpus) - 1;
+        let amounts = accounts.entry(&row.account).or_insert_with(|| vec![0.0; columns.len()]);
+        amounts[column] +=
+            if conditions.counts_jobs { row.jobs as f64 } else { row.cpu_seconds_allocated };
     }
 
     let cluster_total: f64 = accounts.values().flatten().sum();

@@ -1,6 +1,7 @@
 //! `sreport`, whose reports are views of the usage statistics.
 
 mod amounts;
+mod associations;
 mod conditions;
 mod job_sizes;
 mod utilization;
@@ -11,16 +12,18 @@ use anthill_client::client::Client;
 use anthill_client::lifecycle::lease::lease_existing_cluster;
 use anthill_formats::export::fetch_all_usage;
 use anthill_protocol::api::usage::{Grouping, UsageQuery, UsageReport};
+use anthill_protocol::api::utilization::Utilization;
+use anthill_protocol::api::view::NodeView;
 use anthill_protocol::rpc::request::Request;
 use anthill_slurm::time::format_instant;
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use jiff::SignedDuration;
 
 use crate::args::getopt::{self, ParsedOption, resolve_keyword};
 use crate::format::print;
-use amounts::{TimeFormat, Tres};
+use amounts::{CPU, TimeFormat, Tres};
+use associations::Report;
 use conditions::Conditions;
-use utilization::Report;
 
 const OPTIONS: &str =
     "all_clusters,a federation noheader,n parsable,p parsable2,P quiet,Q time,t= tres,T=";
@@ -42,6 +45,24 @@ impl Invocation {
         let Conditions { from, to, .. } = self.conditions;
         let query = UsageQuery { by, from: Some(from), to: Some(to), ..UsageQuery::default() };
         Ok(fetch_all_usage(query, |query| client.request(Request::Usage(query))).await?)
+    }
+
+    async fn utilization(&self, client: &Client) -> Result<Utilization> {
+        let request = Request::Utilization(self.conditions.from..self.conditions.to);
+        Ok(*client.request::<Box<Utilization>>(request).await?)
+    }
+
+    /// The resources to report on, each with how much of it the nodes offer today.
+    async fn counted_tres(&self, client: &Client) -> Result<Vec<(Tres, f64)>> {
+        let nodes: Vec<NodeView> = client.request(Request::Nodes).await?;
+        let tres = if self.tres.is_empty() { &[CPU][..] } else { &self.tres[..] };
+        let count = |tres: &Tres| nodes.iter().map(tres.offered).fold(0.0, |a, b| a + b);
+        Ok(tres.iter().map(|tres| (*tres, count(tres))).collect())
+    }
+
+    fn usage_units(&self) -> String {
+        let resource = if self.tres.is_empty() { "CPU " } else { "TRES " };
+        format!("Usage reported in {}", self.time_format.describe(resource))
     }
 
     /// Formats the period, from its first second to its last.
@@ -73,14 +94,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         Some(_) => &["topusage"],
         None => &[],
     };
-    let report = match resolve_keyword(name, names) {
-        Some("utilization") => Some(Report::Cluster),
-        Some("accountutilizationbyuser") => Some(Report::AccountsByUser),
-        Some("userutilizationbyaccount") => Some(Report::UsersByAccount),
-        Some("topusage") => Some(Report::TopUsers),
-        Some(_) => None,
-        None => bail!(SUPPORTED),
-    };
+    let Some(name) = resolve_keyword(name, names) else { bail!(SUPPORTED) };
     let get = |name| getopt::last(&options, name);
     let time_format = get("time").map(|option| option.read(TimeFormat::parse)).transpose()?;
     let tres = get("tres").map(|option| option.read(amounts::parse_tres)).transpose()?;
@@ -90,9 +104,17 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         tres: tres.unwrap_or_default(),
         options,
     };
+    ensure!(
+        name == "sizesbyaccount" || invocation.conditions.partitions.is_empty(),
+        "only `job SizesByAccount` can choose by partition"
+    );
     let _lease = lease_existing_cluster(client).await?;
-    match report {
-        Some(report) => utilization::print(client, report, &invocation).await,
-        None => job_sizes::print(client, &invocation).await,
-    }
+    let report = match name {
+        "utilization" => return utilization::print(client, &invocation).await,
+        "sizesbyaccount" => return job_sizes::print(client, &invocation).await,
+        "accountutilizationbyuser" => Report::AccountsByUser,
+        "userutilizationbyaccount" => Report::UsersByAccount,
+        _ => Report::TopUsers,
+    };
+    associations::print(client, report, &invocation).await
 }
