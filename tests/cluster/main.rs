@@ -52,6 +52,7 @@ mod reservation_limits;
 mod reservations;
 mod resources;
 mod retention;
+mod rolling_upgrade;
 mod sampling;
 mod scheduling;
 mod sensors;

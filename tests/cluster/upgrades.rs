@@ -1,7 +1,6 @@
-//! Checks that a new release takes over the previous one's data and running jobs.
+//! Checks that a new release opens the data that an earlier one stored.
 
-use anthill_test_support::enrolled::{EnrolledCluster, LONG_JOB};
-use anthill_test_support::harness::{Cluster, eventually, refused, succeeded};
+use anthill_test_support::harness::{Cluster, refused, succeeded};
 use serde_json::Value;
 
 /// Unpacks a cluster in data format 1, which `tests/formats/write` created.
@@ -15,7 +14,7 @@ fn with_format_1() -> Cluster {
 /// Asserts that `now` contains everything in `then`, since a later release may add fields. Links
 /// are skipped, because their port differs in each run.
 #[track_caller]
-fn assert_contains(then: &Value, now: &Value, place: &str) {
+pub(crate) fn assert_contains(then: &Value, now: &Value, place: &str) {
     match (then, now) {
         (Value::Object(then), _) => {
             let fields = then.iter().filter(|(name, _)| *name != "url");
@@ -33,7 +32,7 @@ fn assert_contains(then: &Value, now: &Value, place: &str) {
 }
 
 /// Leaves the shipped scripts out of a list, since they come from the binary and not from the data.
-fn without_shipped(mut answer: Value) -> Value {
+pub(crate) fn without_shipped(mut answer: Value) -> Value {
     if let Some(list) = answer.as_array_mut() {
         list.retain(|item| item["shipped"] != true);
     }
@@ -113,44 +112,13 @@ fn a_newer_format_is_refused_untouched() {
         };
         let before = sums();
         let complaint = refused(cluster.output(&["up", "--detach", "--port", "0"]), 1);
-        assert!(complaint.contains("has format \"3\", and this release reads up to 2"), "{complaint}");
+        assert!(
+            complaint.contains("has format \"3\", and this release reads up to 2"),
+            "{complaint}"
+        );
         if dir != "node-1" {
             cluster.refuses("recover --yes --collector collector-1", 1, "has format");
         }
         assert_eq!((before.is_empty(), sums()), (false, before));
     }
-}
-
-#[test]
-fn machines_are_upgraded_one_at_a_time_while_a_job_runs() {
-    let mut site = EnrolledCluster::empty(None);
-    let install = |site: &EnrolledCluster| {
-        succeeded(site.scratch.shell("cp $ANTHILL next; mv next anthill").output().unwrap())
-    };
-    install(&site);
-    site.binary = site.scratch.path("anthill").display().to_string();
-    let mut site = site.with(3, 2);
-    let step = "./anthill run -- sh -c 'echo step >>starts'";
-    let old = site
-        .on("n1")
-        .submit(&["--nodes", "2", "--name", "old"], &format!("{step}; {LONG_JOB}; {step}"));
-    eventually("it runs", || site.starts("old") == 1);
-
-    install(&site);
-    for machine in ["c1", "n1", "c2", "n2", "c3"] {
-        let user = site.on("n2");
-        assert_eq!(
-            user.finished(&user.submit(&["--nodes", "2"], "./anthill run true"))["state"],
-            "completed"
-        );
-        site.stop(machine);
-        site.start(machine);
-        site.await_health();
-    }
-    site.scratch.write("go", "");
-    assert_eq!(site.on("c1").finished(&old)["state"], "completed");
-    assert_eq!((site.starts("old"), site.starts("step")), (1, 4));
-    let status = site.status("c1");
-    let machines = ["collectors", "nodes"].iter().flat_map(|kind| status[kind].as_array().unwrap());
-    assert_eq!(Vec::from_iter(machines.map(|one| &one["version"])), [anthill_protocol::VERSION; 5]);
 }

@@ -31,8 +31,6 @@ pub struct EnrolledCluster {
     pub variables: Vec<(&'static str, PathBuf)>,
     /// A prefix for each machine's commands, such as `taskset`.
     pub launchers: BTreeMap<String, Vec<String>>,
-    /// The binary that the daemons run.
-    pub binary: String,
     pub scratch: Cluster,
 }
 
@@ -57,7 +55,6 @@ impl EnrolledCluster {
             network,
             variables: Vec::new(),
             launchers: BTreeMap::new(),
-            binary: Cluster::binary(),
             scratch: Cluster::stopped(),
         }
     }
@@ -88,7 +85,7 @@ impl EnrolledCluster {
     pub fn on_network(&self, machine: &str, arguments: &[&str]) -> Command {
         let mut words = self.network.as_ref().map_or(Vec::new(), |network| network.enter(machine));
         words.extend(self.launchers.get(machine).into_iter().flatten().cloned());
-        words.push(self.binary.clone());
+        words.push(self.on(machine).installed_binary());
         let mut command = self.on(machine).in_scratch(&words[0]);
         command.args(&words[1..]).args(arguments);
         command

@@ -313,6 +313,20 @@ impl Cluster {
         env::var("ANTHILL_TEST_BINARY").unwrap_or_else(|_| built_binary())
     }
 
+    /// Gives this machine its own binary, `bin/MACHINE/anthill`, by moving a copy of `binary` over
+    /// any earlier one.
+    pub fn install(&self, binary: &str) {
+        let script = r#"mkdir -p "$1" && cp "$0" "$1/next" && mv "$1/next" "$1/anthill""#;
+        let dir = format!("bin/{}", self.dir);
+        succeeded(self.shell(script).args([binary, &dir]).output().unwrap());
+    }
+
+    /// The binary that this machine's daemon and commands run.
+    pub(crate) fn installed_binary(&self) -> String {
+        let own = self.path(format!("bin/{}/anthill", self.dir));
+        if own.exists() { own.display().to_string() } else { Self::binary() }
+    }
+
     pub fn in_scratch(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.scratch.path()).env("ANTHILL_DIR", self.path(&self.dir));
@@ -321,7 +335,7 @@ impl Cluster {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = self.in_scratch(&Self::binary());
+        let mut command = self.in_scratch(&self.installed_binary());
         command.args(arguments);
         command
     }
