@@ -83,6 +83,19 @@ export function button(within, name) {
   return within.getByRole("button", { name, exact: true });
 }
 
+// Moves a finger across the screen from the middle of an element.
+export async function swipe(target, dx, dy) {
+  const page = target.page();
+  const screen = await page.context().newCDPSession(page);
+  const { x, y, width, height } = await target.boundingBox();
+  const at = (share) => [{ x: x + width / 2 + share * dx, y: y + height / 2 + share * dy }];
+  await screen.send("Input.dispatchTouchEvent", { type: "touchStart", touchPoints: at(0) });
+  for (let step = 1; step <= 10; step++) await screen.send("Input.dispatchTouchEvent", { type: "touchMove", touchPoints: at(step / 10) });
+  // A finger that lifts while it moves starts a fling, and the next tap only stops that.
+  await page.waitForTimeout(200);
+  await screen.send("Input.dispatchTouchEvent", { type: "touchEnd", touchPoints: [] });
+}
+
 export function shoot(page, name) {
   return page.screenshot({ path: join(screenshots, `${name}.png`), fullPage: true });
 }

@@ -6,6 +6,7 @@ import { launch } from "./browsing.js";
 const TARGET_MS = 1000;
 const LOADS = 3;
 const DRAWN = 'path.line[d*="L"]';
+const MONTHLY_REPORT = "/api/v1/usage/report";
 /** Each page, with an element that it has only once its content is there. */
 const PAGES = [
   ["/", ".map a"],
@@ -29,6 +30,7 @@ const PAGES = [
   ["/usage?from=-365d&by=account&every=month", "#usage tbody tr"],
   ["/usage/hotspots", "h1"],
   ["/usage/hotspots?from=-365d", "h1"],
+  [MONTHLY_REPORT, "table"],
   ["/reservations", ".lane"],
   ["/alerts", "h1"],
   ["/budgets", "h1"],
@@ -58,6 +60,10 @@ async function load(browser, storageState, url, selector) {
     const page = await context.newPage();
     // A browser that follows a link already has a process for the site, so its start is not counted.
     await page.goto(new URL("/healthz", url).href);
+    // The report is a download. Without that header, the time covers both making it and opening it.
+    if (url.endsWith(MONTHLY_REPORT)) {
+      await page.route(url, async (route) => route.fulfill({ response: await route.fetch(), headers: { "content-type": "text/html" } }));
+    }
     await page.addInitScript(recordWhenUsable, selector);
     const response = await page.goto(url);
     if (!response.ok()) throw new Error(`status ${response.status()}`);

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { after, afterEach, before, test } from "node:test";
 
-import { assertAccessible, assertFits, browse, button, DEVICES, INPUTS, shoot } from "../browsing.js";
+import { assertAccessible, assertFits, browse, button, DEVICES, INPUTS, shoot, swipe } from "../browsing.js";
 import { eventually, scratchCluster } from "../cluster.js";
 
 // Berlin is an hour ahead of UTC in February.
@@ -209,27 +209,48 @@ test("a double click on Book books once, and opens nothing under the form", () =
     assert.equal(booked().length, 1);
   }));
 
-test("Escape cancels a drag, and the offers for a refused move go when they are out of date", () => {
-  const id = reserve("02-08 09:00", "2h", "--on", "node-1");
-  reserve("02-08 14:00", "2h", "--on", "node-1");
-  const original = booked();
-  return onCalendar(DEVICES.desktop, "02-08", async (page) => {
-    const escape = () => page.keyboard.press("Escape");
-    const offers = page.locator("#refusal", { hasText: "It is free from" });
-    await drag(page, ["node-2", 3], ["node-2", 5], escape);
-    await drag(page, ["node-1", 10], ["node-1", 5], escape);
-    await drag(page, ["node-1", 10], ["node-1", 15]);
-    await offers.waitFor();
-    assert.deepEqual([booked(), await page.locator("#booking").isVisible()], [original, false]);
-    await assertAccessible(page);
-    await shoot(page, "calendar-refused-move");
-    anthill("reservation", "move", id, "--at", "+1h");
-    await offers.waitFor({ state: "hidden" });
+for (const [name, device] of Object.entries(DEVICES)) {
+  // The hours are early, so that they are in view on a phone.
+  test(`${name}: Escape cancels a drag or the form, and the offers for a refused move go when they are out of date`, () => {
+    const id = reserve("02-08 02:00", "2h", "--on", "node-1");
+    reserve("02-08 06:00", "2h", "--on", "node-1");
+    const original = booked();
+    return onCalendar(device, "02-08", async (page) => {
+      const escape = () => page.keyboard.press("Escape");
+      const offers = page.locator("#refusal", { hasText: "It is free from" });
+      await drag(page, ["node-2", 3.1], ["node-2", 4.9]);
+      assert.deepEqual([await field(page, "From").inputValue(), await field(page, "Until").inputValue()], [`${YEAR}-02-08T03:00`, `${YEAR}-02-08T05:00`]);
+      await escape();
+      await closed(page);
+      await drag(page, ["node-2", 3], ["node-2", 5], escape);
+      await drag(page, ["node-1", 3], ["node-1", 1], escape);
+      await drag(page, ["node-1", 3], ["node-1", 7]);
+      await offers.waitFor();
+      assert.deepEqual([booked(), await page.locator("#booking").isVisible()], [original, false]);
+      await assertAccessible(page);
+      await assertFits(page);
+      await shoot(page, `calendar-refused-move-${name}`);
+      anthill("reservation", "move", id, "--at", "+1h");
+      await offers.waitFor({ state: "hidden" });
 
-    await drag(page, ["node-1", 11], ["node-1", 15]);
-    await offers.waitFor();
-    await button(page, "Later").click();
-    await offers.waitFor({ state: "hidden" });
+      await drag(page, ["node-1", 4], ["node-1", 7]);
+      await offers.waitFor();
+      await button(page, "Later").click();
+      await offers.waitFor({ state: "hidden" });
+    });
+  });
+}
+
+test("on a phone, a swipe that starts on a booking scrolls the calendar and moves nothing", () => {
+  const id = reserve("02-08 06:00", "2h", "--on", "node-1");
+  const original = booked();
+  return onCalendar(DEVICES.phone, "02-08", async (page) => {
+    const slot = page.locator(`.slot[data-id="${id}"]`);
+    await slot.waitFor();
+    const { x } = await slot.boundingBox();
+    await swipe(slot, -120, 0);
+    await eventually("the calendar has scrolled", async () => (await slot.boundingBox()).x < x - 50);
+    assert.deepEqual([booked(), await page.locator("#booking").isVisible()], [original, false]);
   });
 });
 

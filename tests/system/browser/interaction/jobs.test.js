@@ -7,7 +7,7 @@ import { join } from "node:path";
 import { after, before, test } from "node:test";
 import { pathToFileURL } from "node:url";
 
-import { DEVICES, assertAccessible, assertFits, browse, drawn, shoot } from "../browsing.js";
+import { DEVICES, assertAccessible, assertFits, browse, drawn, shoot, swipe } from "../browsing.js";
 import { binary, scratchCluster, workload } from "../cluster.js";
 
 const LONG_NAME = "align-reads-against-the-reference-genome-with-default-settings-sample-";
@@ -122,41 +122,35 @@ test("a job has a list of its busiest commands only if some were seen", () =>
     }
   }));
 
-test("the keyboard reads a chart's values, selects a range, and zooms in and out", () =>
-  visit(anthill("open", solver, "--print"), async (page) => {
-    const [whole, plot] = [await drawn(page, "cpu"), page.locator("#chart-cpu .plot")];
-    for (const key of ["Home", "ArrowRight", "ArrowRight", "ArrowRight", "ArrowRight"]) await plot.press(key);
-    const read = Number(/this job: ([\d.]+) CPUs/.exec(await plot.locator(".readout").innerText())[1]);
-    assert.ok(Math.abs(read - whole.points[4][1]) < 0.006, `${read} for ${whole.points[4]}`);
-    assert.match(await page.locator(".spoken-readout").textContent(), /this job: /);
-    await assertAccessible(page);
-    await shoot(page, "chart-keyboard");
-    for (const key of ["Shift+ArrowRight", "Shift+ArrowRight", "Shift+ArrowRight", "Enter"]) await plot.press(key);
-    await page.getByRole("link", { name: "Whole run" }).waitFor();
-    assert.deepEqual((await drawn(page, "memory")).range, [whole.points[4][0], whole.points[7][0]]);
-    await page.keyboard.press("Escape");
-    await page.getByRole("link", { name: "Whole run" }).waitFor({ state: "detached" });
-    assert.deepEqual((await drawn(page, "cpu")).range, whole.range);
+for (const [name, device] of Object.entries(DEVICES)) {
+  test(`on a ${name}, the keyboard reads a chart's values, selects a range, and zooms in and out`, () =>
+    visit(anthill("open", solver, "--print"), async (page) => {
+      const [whole, plot] = [await drawn(page, "cpu"), page.locator("#chart-cpu .plot")];
+      for (const key of ["Home", "ArrowRight", "ArrowRight", "ArrowRight", "ArrowRight"]) await plot.press(key);
+      const read = Number(/this job: ([\d.]+) CPUs/.exec(await plot.locator(".readout").innerText())[1]);
+      assert.ok(Math.abs(read - whole.points[4][1]) < 0.006, `${read} for ${whole.points[4]}`);
+      assert.match(await page.locator(".spoken-readout").textContent(), /this job: /);
+      await assertAccessible(page);
+      await assertFits(page);
+      await shoot(page, `chart-keyboard-${name}`);
+      for (const key of ["Shift+ArrowRight", "Shift+ArrowRight", "Shift+ArrowRight", "Enter"]) await plot.press(key);
+      await page.getByRole("link", { name: "Whole run" }).waitFor();
+      assert.deepEqual((await drawn(page, "memory")).range, [whole.points[4][0], whole.points[7][0]]);
+      await page.keyboard.press("Escape");
+      await page.getByRole("link", { name: "Whole run" }).waitFor({ state: "detached" });
+      assert.deepEqual((await drawn(page, "cpu")).range, whole.range);
 
-    const heat = page.locator("#chart-heat .plot");
-    await heat.press("ArrowDown");
-    assert.match(await heat.locator(".readout").innerText(), /rank 1: /);
-  }));
+      const heat = page.locator("#chart-heat .plot");
+      await heat.press("ArrowDown");
+      assert.match(await heat.locator(".readout").innerText(), /rank 1: /);
+    }, device));
+}
 
 test("on a phone, a swipe over a chart scrolls, a tap reads it, and a button zooms", () =>
   visit(report(solver), async (page) => {
     const whole = await drawn(page, "cpu");
-    const screen = await page.context().newCDPSession(page);
-    const swipe = async (dx, dy) => {
-      const { x, y, width, height } = await boxOf(page, "#chart-cpu .plot");
-      const at = (share) => [{ x: x + width / 2 + share * dx, y: y + height / 2 + share * dy }];
-      await screen.send("Input.dispatchTouchEvent", { type: "touchStart", touchPoints: at(0) });
-      for (let step = 1; step <= 10; step++) await screen.send("Input.dispatchTouchEvent", { type: "touchMove", touchPoints: at(step / 10) });
-      // A finger that lifts while it moves starts a fling, and the next tap only stops that.
-      await page.waitForTimeout(200);
-      await screen.send("Input.dispatchTouchEvent", { type: "touchEnd", touchPoints: [] });
-    };
-    await swipe(100, 5);
+    const plot = page.locator("#chart-cpu .plot");
+    await swipe(plot, 100, 5);
     await page.locator("#chart-cpu .readout").getByText("this job: ").waitFor();
     assert.deepEqual((await drawn(page, "cpu")).range, whole.range);
     await page.getByRole("button", { name: "Closer" }).tap();
@@ -165,7 +159,7 @@ test("on a phone, a swipe over a chart scrolls, a tap reads it, and a button zoo
     assert.ok(spanOf(zoomed) < spanOf(whole));
 
     const scrolled = await page.evaluate(() => scrollY);
-    await swipe(-30, -150);
+    await swipe(plot, -30, -150);
     await page.waitForFunction((from) => scrollY > from + 50, scrolled);
     assert.deepEqual((await drawn(page, "cpu")).range, zoomed.range);
   }, DEVICES.phone));
@@ -204,21 +198,21 @@ test("past 12 marks at one place, the rest are counted, and the cursor reads the
     await page.locator(".readout").getByText("mark 12").waitFor();
   }));
 
-test("a 10 s job's report is under 1 MB, and prints every chart in light colours without being scrolled", () => {
-  const url = report(solver);
-  assert.ok(statSync(new URL(url)).size < 1_000_000);
-  return visit(url, async (page) => {
-    await page.emulateMedia({ media: "print" });
-    const charts = await page.locator("figure:not(:has(.unavailable))").evaluateAll((all) =>
-      all.map((figure) => figure.querySelector('path.line[d*="L"], canvas, .event-label') !== null));
-    assert.ok(charts.length >= 8 && charts.every(Boolean), `${charts}`);
-    assert.equal(await page.locator("figure").first().evaluate((figure) => getComputedStyle(figure).backgroundColor), "rgb(255, 255, 255)");
-    assert.doesNotMatch(await page.locator("main").innerText(), /Drag with a mouse|Reverse/);
-    await page.pdf({ path: join(import.meta.dirname, "../../../../target/screenshots/report.pdf") });
-  }, { offline: true, colorScheme: "dark" });
-});
-
 for (const [name, device] of Object.entries(DEVICES)) {
+  test(`on a ${name}, a 10 s job's report is under 1 MB, and prints every chart in light colours without being scrolled`, () => {
+    const url = report(solver);
+    assert.ok(statSync(new URL(url)).size < 1_000_000);
+    return visit(url, async (page) => {
+      await page.emulateMedia({ media: "print" });
+      const charts = await page.locator("figure:not(:has(.unavailable))").evaluateAll((all) =>
+        all.map((figure) => figure.querySelector('path.line[d*="L"], canvas, .event-label') !== null));
+      assert.ok(charts.length >= 8 && charts.every(Boolean), `${charts}`);
+      assert.equal(await page.locator("figure").first().evaluate((figure) => getComputedStyle(figure).backgroundColor), "rgb(255, 255, 255)");
+      assert.doesNotMatch(await page.locator("main").innerText(), /Drag with a mouse|Reverse/);
+      await page.pdf({ path: join(import.meta.dirname, `../../../../target/screenshots/report-${name}.pdf`) });
+    }, { ...device, offline: true, colorScheme: "dark" });
+  });
+
   test(`on a ${name}, an array's report lists its tasks`, () =>
     visit(report(array), async (page) => {
       const rows = await page.locator("#tasks tbody tr").allInnerTexts();

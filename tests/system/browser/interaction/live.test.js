@@ -213,7 +213,7 @@ test("every page names the lost collectors, and the queue promises no start with
     assert.equal(await page.locator("#waiting time").count(), 0);
     for (const { viewport } of Object.values(DEVICES)) {
       await page.setViewportSize(viewport);
-      for (const path of ["/", "/queue", "/jobs", "/alerts", "/usage", "/budgets", "/reservations", "/nodes/node-1", `/jobs/${ahead}`]) {
+      for (const path of ["/", "/queue", "/jobs", "/alerts", "/usage", "/budgets", "/reservations", "/nodes/node-1", "/nodes/missing", `/jobs/${ahead}`]) {
         await pageOf(page, path);
         await banner.waitFor();
         await assertFits(page);
@@ -224,5 +224,5 @@ test("every page names the lost collectors, and the queue promises no start with
     await page.locator("#outcome", { hasText: "no quorum" }).waitFor();
     await assertAccessible(page);
     await shoot(page, "no-quorum-phone");
-  }, { expected: /status of 503/ });
+  }, { expected: /status of (404|503)/ });
 });
