@@ -1,6 +1,7 @@
 //! Tests of a collector without peers. This file has the harness, and tests of storing samples.
 
 mod assessments;
+mod availability;
 mod corruption;
 mod earlier_runs;
 mod jobs;

@@ -50,6 +50,8 @@ fn a_slurm_configuration_is_shown_checked_whole_and_applied_once() {
     assert_eq!(rules(), before);
 
     cluster.ok(&apply);
+    let log = cluster.run("admin log");
+    assert!(log.contains("rules at once") && log.contains("set the partition batch"), "{log}");
     assert_eq!(cluster.json(&apply)["changes"], json!([]));
     let id = cluster.submit(&["--qos", "short", "--licenses", "matlab:2"], "true");
     let job = cluster.finished(&id);

@@ -1,6 +1,6 @@
 //! Dry runs, priorities, reports and JSON, through Anthill's commands and Slurm's.
 
-use anthill_test_support::harness::{Cluster, current_user_name, refused, text};
+use anthill_test_support::harness::{Cluster, current_user_name, eventually, now, refused, text};
 use serde_json::{Value, json};
 
 fn slurm_json(cluster: &Cluster, command: &str) -> Value {
@@ -98,15 +98,58 @@ fn sreport_adds_up_what_jobs_were_allocated_in_the_period() {
     assert_eq!(report(&format!("cluster account users=bob {columns}")), "lab|bob|4");
     assert_eq!(report(&format!("cluster user {columns}")), "art|ann|6 lab|bob|4 lab|ann|1");
     assert_eq!(report(&format!("user top group topcount=1 {columns}")), "art, lab|ann|7");
-    assert_eq!(report("cluster utilization"), "anthill|11|||85||96");
-    assert!(report("cluster utilization 2>&1").contains("in which they were down"));
-    assert_eq!(report("-Q cluster utilization 2>&1"), "anthill|11|||85||96");
+    // The cluster's own node had not joined yet.
+    assert!(report("cluster utilization 2>&1").contains("include imported jobs"));
+    assert_eq!(report("-Q cluster utilization 2>&1"), "anthill|11|0|0|0||11");
     assert_eq!(
         report("job sizesbyaccount grouping=2,4"),
         "anthill|art|0|6|0|6|54.55% anthill|lab|1|0|4|5|45.45%"
     );
+    assert_eq!(
+        report("job sizesbyaccount grouping=individual printjobcount users=ann,nobody"),
+        "anthill|art|0|1|1|50.00% anthill|lab|1|0|1|50.00%"
+    );
+    assert_eq!(report("job sizesbyaccount partitions=nowhere"), "");
     let native = cluster.json(&["usage", "--by", "association"]);
     let keys = Vec::from_iter(native.as_array().unwrap().iter().map(|row| row["key"].clone()));
     assert_eq!(keys, ["art/ann", "art/bob", "lab/ann", "lab/bob"]);
     assert!(refused(cluster.slurm("sreport reservation utilization"), 1).contains("TopUsage"));
+}
+
+#[test]
+fn sreport_tells_down_and_planned_time_from_idle_time() {
+    // A report covers whole hours of local time, so choose a zone in which an hour begins now.
+    let began = now() as i64;
+    let past_the_hour = began % 3600;
+    let zone = format!("XXX+0:{:02}:{:02}", past_the_hour / 60, past_the_hour % 60);
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
+    let report = || {
+        let columns = "format=down,planneddown,idle,reported";
+        let command = format!("TZ={zone} sreport -nP -t seconds cluster utilization start=now");
+        let row = cluster.run_slurm(&format!("{command} {columns}"));
+        let figures = Vec::from_iter(row.split('|').map(|cell| cell.parse::<i64>().unwrap()));
+        <[i64; 4]>::try_from(figures).unwrap()
+    };
+    assert_eq!(report()[..2], [0, 0]);
+
+    cluster.run("node drain node-2 --reason fan");
+    cluster.run("reserve --maintenance --on node-1 --for 1h");
+    eventually("the timeline shows that nothing is offered", || {
+        let timeline: Value = serde_json::from_str(&cluster.get("/api/v1/timeline")).unwrap();
+        timeline["cpus"]["offered"].as_array().unwrap().last() == Some(&json!(0.0))
+    });
+    let [_, _, idle_before, _] = report();
+    eventually("both outages have lasted", || report()[..2].iter().all(|seconds| *seconds >= 8));
+    let [down, planned, idle, reported] = report();
+    assert!(idle.abs_diff(idle_before) <= 1, "{idle} after {idle_before}");
+    // Each figure is rounded.
+    assert!(reported.abs_diff(down + planned + idle) <= 2);
+    assert!(reported <= 8 * (now() as i64 + 1 - began));
+
+    cluster.run("node resume node-2");
+    eventually("the node is idle again", || report()[2] >= idle + 4);
+    let [down, ..] = report();
+    cluster.run("down");
+    cluster.ok(&["up", "--detach"]);
+    assert_eq!(report()[0], down);
 }

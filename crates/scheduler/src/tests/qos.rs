@@ -220,3 +220,22 @@ fn a_job_runs_only_on_a_node_with_enough_temporary_disk_space() {
     let plain = cluster.submit(cpus(4));
     assert_eq!(cluster.schedule(), [plain]);
 }
+
+#[test]
+fn rules_that_are_changed_at_once_stay_as_they_were_if_the_last_change_is_refused() {
+    let mut cluster = TestCluster::with_nodes(&["a"]);
+    let accounts = ["lab".into()].into();
+    let changes = vec![
+        RuleChange::Account("lab".into(), Some(Account::default())),
+        RuleChange::Qos("high".into(), Some(Qos { accounts, ..Qos::default() })),
+        RuleChange::License("cad".into(), Some(License { count: 1 })),
+    ];
+    let refused = RuleChange::Partition("nowhere".into(), None);
+    let before = cluster.scheduler.rules().clone();
+    cluster.apply(Event::Rules([changes.clone(), vec![refused]].concat())).unwrap_err();
+    assert_eq!(*cluster.scheduler.rules(), before);
+
+    cluster.apply(Event::Rules(changes)).unwrap();
+    let rules = cluster.scheduler.rules();
+    assert!(rules.qos["high"].accounts.contains("lab") && rules.licenses.contains_key("cad"));
+}
