@@ -17,6 +17,7 @@ use anthill_protocol::{JobId, Name, User, https_url};
 use anthill_transport::link::Endpoint;
 use anthill_transport::memory_budget::MemoryBudget;
 use anthill_transport::mesh::Mesh;
+use anthill_transport::tls::authority::Authority;
 use tokio::io::AsyncWrite;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -33,11 +34,14 @@ use crate::api::Api;
 use crate::api::credentials::BrowserSession;
 use crate::auth::Authenticator;
 use crate::auth::caller::Caller;
+use crate::auth::keyring::Keyring;
 use crate::auth::tokens::{COOKIE_SECONDS, TokenPurpose, TokenSigner};
 use crate::cluster::backup::BackupWriter;
 use crate::cluster::data_dir;
 use crate::cluster::enrolment::Enrolment;
+use crate::cluster::key_recorder::KeyRecorder;
 use crate::cluster::membership::MembershipWatcher;
+use crate::cluster::rotation::KeyRotator;
 use crate::control::assessments::Assessor;
 use crate::control::availability::AvailabilityRecorder;
 use crate::control::live_usage::LiveUsageSource;
@@ -91,6 +95,8 @@ pub struct Bridge {
     server: Arc<Server>,
     health: Arc<HealthReporter>,
     enrolment: Arc<Enrolment>,
+    key_recorder: Arc<KeyRecorder>,
+    rotator: Arc<KeyRotator>,
     membership: Arc<MembershipWatcher>,
     planner: Arc<Planner>,
     pub(crate) publisher: Arc<Publisher>,
@@ -143,7 +149,7 @@ impl Bridge {
     /// Opens the collector's history and Raft log. Nothing is served until [`Self::run`] is called.
     pub async fn start(config: BridgeConfig, endpoint: Endpoint) -> Result<Arc<Self>, BridgeError> {
         let endpoint = Arc::new(endpoint);
-        let authority = Arc::new(data_dir::authority(&config.dir)?);
+        let authority = data_dir::authority(&config.dir)?;
         let own_name = endpoint.identity().machine.clone();
         let data = data_dir::data_path(&config.dir);
         let store = Store::open(&data)?;
@@ -157,6 +163,7 @@ impl Bridge {
         data_dir::prepare_if_alone(&config.dir, &own_name, &settings, &store)?;
 
         let mesh = Mesh::new(endpoint.clone(), committed.settings());
+        let keyring = Arc::new(Keyring::new(authority, committed.settings()));
         let is_local_cluster = config.static_membership.is_some();
         let history_config = anthill_collector::Config {
             disk_budget_bytes: config.disk_budget_bytes,
@@ -175,13 +182,14 @@ impl Bridge {
             stores_samples: true,
             has_quorum: false,
             reactions: settings.reactions.only(true),
+            authority: None,
         };
 
         let auth = Arc::new(Authenticator {
             mesh: mesh.clone(),
             owner_uid: config.owner_uid,
             is_local_cluster,
-            tokens: TokenSigner::new(&authority),
+            tokens: TokenSigner::new(keyring.clone()),
             pending_sign_outs: Default::default(),
         });
         let liveness = Arc::new(Liveness {
@@ -198,7 +206,7 @@ impl Bridge {
             replicas: history.replicas.clone(),
             mesh: mesh.clone(),
             consensus: consensus.clone(),
-            authority: authority.clone(),
+            keyring: keyring.clone(),
             history: history.records.clone(),
             registration_slots: MemoryBudget::new(MAX_MESSAGE_BYTES),
         });
@@ -206,6 +214,7 @@ impl Bridge {
             mesh: mesh.clone(),
             consensus: consensus.clone(),
             store: history.store.clone(),
+            keyring: keyring.clone(),
             latest: watch::Sender::new(initial_health),
         });
         let lookup =
@@ -301,11 +310,24 @@ impl Bridge {
             state: Arc::new(RunnerState::new().into()),
             layouts: Default::default(),
         });
-        let enrolment = Arc::new(Enrolment {
+        let key_recorder = Arc::new(KeyRecorder {
             endpoint: endpoint.clone(),
             mesh: mesh.clone(),
             consensus: consensus.clone(),
-            authority: authority.clone(),
+            pending: Default::default(),
+        });
+        let rotator = Arc::new(KeyRotator {
+            mesh: mesh.clone(),
+            consensus: consensus.clone(),
+            keyring: keyring.clone(),
+            dir: config.dir.clone().into(),
+        });
+        let enrolment = Arc::new(Enrolment {
+            key_recorder: key_recorder.clone(),
+            endpoint: endpoint.clone(),
+            mesh: mesh.clone(),
+            consensus: consensus.clone(),
+            keyring: keyring.clone(),
             dir: config.dir.clone(),
         });
         let membership = Arc::new(MembershipWatcher {
@@ -317,7 +339,7 @@ impl Bridge {
         let backups = Arc::new(BackupWriter {
             mesh: mesh.clone(),
             consensus: consensus.clone(),
-            authority: authority.clone(),
+            keyring: keyring.clone(),
             history: history.records.clone(),
             replicas: history.replicas.clone(),
             query_engine: history.queries.clone(),
@@ -335,7 +357,7 @@ impl Bridge {
             endpoint: endpoint.clone(),
             mesh: mesh.clone(),
             consensus: consensus.clone(),
-            authority: authority.clone(),
+            keyring: keyring.clone(),
             history: history.records.clone(),
             query_engine: history.queries.clone(),
             promql_engine: history.promql.clone(),
@@ -353,6 +375,7 @@ impl Bridge {
             alerting: alerting.clone(),
             live_usage,
             digests: digests.clone(),
+            rotator: rotator.clone(),
             credential_checks: Default::default(),
             is_local_cluster,
             started,
@@ -368,6 +391,8 @@ impl Bridge {
             health: health.clone(),
             alerting: alerting.clone(),
             enrolment: enrolment.clone(),
+            key_recorder: key_recorder.clone(),
+            rotator: rotator.clone(),
             api: api.clone(),
             answer_budget: Default::default(),
         });
@@ -384,6 +409,8 @@ impl Bridge {
             server,
             health,
             enrolment,
+            key_recorder,
+            rotator,
             membership,
             planner,
             publisher,
@@ -407,6 +434,10 @@ impl Bridge {
         tasks.spawn(&self.server, |it| async move { it.accept_connections().await });
         tasks.spawn(&self.health, |it| async move { it.update_health().await });
         tasks.spawn(&self.enrolment, |it| async move { it.renew_own_certificate().await });
+        if !self.api.is_local_cluster {
+            tasks.spawn(&self.key_recorder, |it| async move { it.record_keys().await });
+            tasks.spawn(&self.rotator, |it| async move { it.follow_rotations().await });
+        }
         tasks.spawn(&self.planner, |it| async move { it.place_jobs().await });
         tasks.spawn(&self.mesos, |it| async move { it.serve_frameworks().await });
         tasks.spawn(&self.slurm_sync, |it| async move { it.sync_with_slurm().await });
@@ -474,7 +505,12 @@ impl Bridge {
     /// Returns a secret that every collector shares, so that one can finish a sign-in that another
     /// began.
     pub fn sign_in_secret(&self) -> Vec<u8> {
-        self.api.authority.derive_secret("openid")
+        self.api.keyring.held().derive_secret("openid")
+    }
+
+    /// Subscribes to the cluster's certificate authority, which a rotation replaces.
+    pub fn authority(&self) -> watch::Receiver<Arc<Authority>> {
+        self.api.keyring.subscribe()
     }
 
     /// Issues a key that lets a page make changes. Do not call this for a caller who has only a

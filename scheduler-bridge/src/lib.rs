@@ -6,14 +6,14 @@
 //! From the lowest layer up:
 //!
 //! - `error` and `urls`: why a collector stops, and where its pages are.
-//! - `auth`: callers, tokens and access rules.
+//! - `auth`: the cluster's keys, callers, tokens and access rules.
 //! - `agents`: orders to agents, queries to them, and the load on their nodes.
 //! - `jobs`: finds job records, decides how much of each a user may see, and builds the views.
 //! - `control`: the loops that plan job starts, write job records to history, and correct the
 //!   charges of lost attempts.
 //! - `slurm`: mirrors Slurm's queue, and forwards actions to Slurm.
 //! - `alerting`: runs reactions, and handles alerts and e-mail notifications.
-//! - `cluster`: enrolment, backups, and the data directory of a collector that is not running.
+//! - `cluster`: enrolment, key rotation, backups, and the data directory of a collector that is not running.
 //! - `mesos`: the Mesos scheduler API, through which frameworks receive offers.
 //! - `api`: the router, and the handlers for jobs, their steps and updates, accounts, reservations,
 //!   queries and administration.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anthill_collector::{IngestError, Ingestor, Replicas};
 use anthill_consensus::raft::Consensus;
+use anthill_protocol::config::settings::Settings;
 use anthill_protocol::encoding::codec;
 use anthill_protocol::rpc::message::{MAX_MESSAGE_BYTES, StreamHeader};
 use anthill_protocol::rpc::request::{Answer, ApiError};
@@ -15,6 +16,7 @@ use anthill_transport::answer_budget::AnswerBudget;
 use anthill_transport::error::LinkError;
 use anthill_transport::link::{self, Endpoint};
 use anthill_transport::mesh::{CallError, Mesh, Service};
+use anthill_transport::tls::leaf::LeafCertificate;
 use bytes::Bytes;
 use quinn::{Connection, Incoming, RecvStream, SendStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -27,6 +29,8 @@ use crate::agents::health::HealthReporter;
 use crate::alerting::alerts::Alerting;
 use crate::api::Api;
 use crate::cluster::enrolment::Enrolment;
+use crate::cluster::key_recorder::KeyRecorder;
+use crate::cluster::rotation::KeyRotator;
 
 /// The most handshakes in progress at once, which is about a second's work. After a restart,
 /// clients that queued behind more than this would time out.
@@ -66,6 +70,26 @@ fn admit(permits: &Arc<Semaphore>, is_address_validated: bool) -> Admission {
     }
 }
 
+/// Closes the connection of a peer that the settings no longer accept, and tells it why.
+fn refuse(connection: &Connection, peer: &Identity, settings: &Settings) {
+    let name = &peer.machine;
+    let (code, why) = if !settings.admits(peer) {
+        (link::REVOKED, format!("{name} has been revoked or replaced, and needs a new invitation"))
+    } else if peer.role == Role::Guest {
+        (
+            link::KEYS_REPLACED,
+            "the invitation is from before the cluster's keys were replaced".into(),
+        )
+    } else {
+        let why = format!(
+            "{name}'s certificate is from before the cluster's keys were replaced; if `anthill keys` \
+             shows it as locked out, join again with `anthill invite --replace`"
+        );
+        (link::KEYS_REPLACED, why)
+    };
+    connection.close(code, why.as_bytes());
+}
+
 /// Hands each connection and stream to the service that it is for.
 pub(crate) struct Server {
     pub(crate) endpoint: Arc<Endpoint>,
@@ -78,6 +102,8 @@ pub(crate) struct Server {
     pub(crate) health: Arc<HealthReporter>,
     pub(crate) alerting: Arc<Alerting>,
     pub(crate) enrolment: Arc<Enrolment>,
+    pub(crate) key_recorder: Arc<KeyRecorder>,
+    pub(crate) rotator: Arc<KeyRotator>,
     pub(crate) api: Arc<Api>,
     /// Limits the memory used by the answers that agents relay to their users.
     pub(crate) answer_budget: AnswerBudget,
@@ -106,28 +132,34 @@ impl Server {
         };
         drop(permit);
         tracing::debug!(%address, peer = %peer.machine, role = %peer.role, "accepted a connection");
+        let Ok(certificate) = LeafCertificate::of_peer(&connection).map(Arc::new) else { return };
         let mut settings = self.consensus.settings();
-        let revoked = async { drop(settings.wait_for(|settings| !settings.admits(&peer)).await) };
+        let is_refused =
+            |settings: &Arc<Settings>| !settings.admits(&peer) || !certificate.is_trusted(settings);
+        let refused = async { drop(settings.wait_for(is_refused).await) };
         let serve = async {
             match peer.role {
                 Role::Guest => self.enrolment.serve_guest(&peer, &connection).await,
                 // The settings never admit this role.
                 Role::Job => {}
-                Role::Node | Role::Workstation => self.serve_agent(&peer, &connection).await,
+                Role::Node | Role::Workstation => {
+                    self.key_recorder.note(&certificate);
+                    self.serve_agent(&peer, &connection).await;
+                }
                 Role::Collector => {
                     connection.set_max_concurrent_bi_streams(link::MAX_STREAMS.into());
                     let server = self.clone();
-                    let answer = move |service, body| server.clone().answer_peer(service, body);
+                    let certificate = certificate.clone();
+                    let answer = move |service, body| {
+                        server.clone().answer_peer(certificate.clone(), service, body)
+                    };
                     self.mesh.serve(&connection, answer).await;
                 }
             }
         };
         tokio::select! {
             biased;
-            () = revoked => {
-                let why = format!("{} has been revoked or replaced, and needs a new invitation", peer.machine);
-                connection.close(link::REVOKED, why.as_bytes());
-            }
+            () = refused => refuse(&connection, &peer, &self.mesh.settings()),
             () = serve => {}
         }
         tracing::debug!(peer = %peer.machine, "a connection has ended");
@@ -136,12 +168,14 @@ impl Server {
 
     async fn answer_peer(
         self: Arc<Self>,
+        peer: Arc<LeafCertificate>,
         service: Service,
         body: Bytes,
     ) -> Result<Vec<u8>, CallError> {
         match service {
             Service::History => self.replicas.answer(body).await.map_err(CallError::failed),
             Service::Consensus => self.consensus.answer(&body).await.map_err(CallError::failed),
+            Service::Authority => self.rotator.share(&peer),
             Service::Agents => {
                 let (nodes, query) = codec::decode(&body).map_err(CallError::failed)?;
                 Ok(codec::encode(&self.agent_queries.query_connected_agents(nodes, query).await))

@@ -73,6 +73,11 @@ pub(crate) enum AdminCommand {
     Ca,
     /// List the invitations that can still be used
     Invitations,
+    /// Show which machines have the cluster's keys, or replace the keys after a theft
+    Keys {
+        #[command(subcommand)]
+        command: Option<KeysCommand>,
+    },
     /// Revoke a machine, an invitation or all tokens
     #[command(subcommand)]
     Revoke(Revoke),
@@ -112,6 +117,18 @@ pub(crate) struct Invite {
     /// Make a credential with which these diskless nodes join at each boot, such as node[01-64]
     #[arg(long, value_name = "LIST", value_parser = hosts::parse)]
     pub(crate) hosts: Option<BTreeSet<Name>>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum KeysCommand {
+    /// Replace the cluster's certificate authority and token keys, while jobs run
+    Replace {
+        /// Confirm that every token, sign-in, invitation and diskless credential is to end
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Stop waiting for the nodes that lack the new keys; they must then be enrolled again
+    Finish,
 }
 
 #[derive(Subcommand)]

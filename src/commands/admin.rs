@@ -40,6 +40,7 @@ pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) 
             let pem: String = client.request(Request::CaCertificate).await?;
             output::single(format, "certificate", pem.trim_end())
         }
+        AdminCommand::Keys { command } => super::keys::run(client, command, format).await,
         AdminCommand::Invitations => invitations(client, format).await,
         AdminCommand::Revoke(Revoke::Node { name }) => {
             change(client, SettingsChange::RevokeNode(name)).await

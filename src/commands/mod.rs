@@ -11,6 +11,7 @@ mod hotspots;
 mod import_sacct;
 mod import_slurm_conf;
 mod jobs;
+mod keys;
 mod local_cluster;
 mod logs;
 pub(crate) mod manual;

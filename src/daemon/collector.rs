@@ -19,7 +19,6 @@ use anthill_protocol::encoding::disk::PathContext;
 use anthill_scheduler_bridge::cluster::data_dir;
 use anthill_scheduler_bridge::{Bridge, BridgeConfig, BridgeError, has_disk_space};
 use anthill_transport::link::{self, Endpoint, SocketType};
-use anthill_transport::tls::authority::Authority;
 use anthill_transport::tls::credentials::Credentials;
 use anthill_web::{Https, OpenId, OpenIdConfig, Proxy};
 use anyhow::{Context, Result, bail, ensure};
@@ -130,10 +129,10 @@ fn page_hosts(address: &Address, url: &str) -> Vec<String> {
     hosts.into_iter().collect()
 }
 
-fn https(dir: &Path, config: &CollectorConfig, hosts: Vec<String>) -> Result<Https> {
+fn https(bridge: &Bridge, config: &CollectorConfig, hosts: Vec<String>) -> Result<Https> {
     match (config.certificate.clone(), config.key.clone()) {
         (Some(certificate), Some(key)) => Ok(Https::from_files([certificate, key])?),
-        (None, None) => Ok(Https::from_authority(Authority::load(dir)?, hosts)?),
+        (None, None) => Ok(Https::from_authority(bridge.authority(), hosts)?),
         _ => bail!("HTTPS needs both `certificate` and `key` in anthill.toml"),
     }
 }
@@ -214,7 +213,7 @@ async fn serve(
         static_membership: membership,
     };
     let bridge = Bridge::start(bridge_config, endpoint).await?;
-    let https = https(dir, config, page_hosts(&address, bridge.url()))?;
+    let https = https(&bridge, config, page_hosts(&address, bridge.url()))?;
     let proxy_addresses = config.proxy_addresses.clone();
     let requests = local_socket::bind(dir)?;
     let backups = local_socket::bind_as(dir, BACKUP_SOCKET, 0o600)?;

@@ -225,7 +225,7 @@ impl CollectorClient {
             Some(ended) = upload_task.join_next() => ended.map_err(std::io::Error::from)?,
             failure = self.control.run(&connection) => failure,
             failure = self.receive_health_updates(updates, &health) => failure,
-            never = self.renew_certificate(&connection, health.subscribe()) => match never {},
+            moved = self.renew_certificate(&connection, health.subscribe()) => Err(moved),
         };
         Err(error)
     }
@@ -302,28 +302,40 @@ impl CollectorClient {
         }
     }
 
+    /// Renews the certificate when it is due, or when the cluster has a new authority. Returns in
+    /// the second case, because only a new connection proves that the collector has the new key.
     async fn renew_certificate(
         &self,
         connection: &Connection,
         mut health: watch::Receiver<CollectorHealth>,
-    ) -> Infallible {
+    ) -> LinkError {
         loop {
-            let lifetime = health.borrow_and_update().certificate_lifetime_seconds;
             let credentials = self.endpoint.credentials();
-            if credentials.is_due_for_renewal(lifetime) {
+            let (lifetime, authority) = {
+                let health = health.borrow_and_update();
+                let authority = health.authority.as_ref().unwrap_or(credentials.authority());
+                (health.certificate_lifetime_seconds, authority.clone())
+            };
+            let is_replaced = authority != credentials.authority();
+            if is_replaced || credentials.is_due_for_renewal(lifetime) {
                 let renew_certificate = async {
                     let header = StreamHeader::Renew { public_key: credentials.public_key()? };
                     let answer: Result<Bytes, ApiError> =
                         link::exchange(connection, &header, MAX_MESSAGE_BYTES).await?;
-                    self.endpoint.renew(answer.map_err(std::io::Error::other)?, &self.dir).await
+                    let certificate = answer.map_err(std::io::Error::other)?;
+                    let renewed = credentials.with_certificate(authority, certificate)?;
+                    self.endpoint.renew(renewed, &self.dir).await
                 };
                 match renew_certificate.await {
+                    Ok(()) if is_replaced => {
+                        return std::io::Error::other("reconnecting with the new keys").into();
+                    }
                     Ok(()) => tracing::info!("renewed this node's certificate"),
                     Err(error) => tracing::warn!(%error, "cannot renew this node's certificate"),
                 }
             }
-            let _ = timeout(Duration::from_secs((lifetime / 30).clamp(1, 3600)), health.changed())
-                .await;
+            let seconds = if is_replaced { 5 } else { (lifetime / 30).clamp(1, 3600) };
+            let _ = timeout(Duration::from_secs(seconds), health.changed()).await;
         }
     }
 

@@ -9,6 +9,8 @@ use quinn::{Connection, ConnectionError, VarInt};
 
 /// The close code that a collector uses for a machine that has been revoked.
 pub const REVOKED: VarInt = VarInt::from_u32(2);
+/// The close code for a certificate from an authority that has been replaced.
+pub const KEYS_REPLACED: VarInt = VarInt::from_u32(3);
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {

@@ -37,10 +37,11 @@ use anthill_transport::error::LinkError;
 use anthill_transport::link;
 use anthill_transport::memory_budget::MemoryBudget;
 use anthill_transport::mesh::Mesh;
-use anthill_transport::tls::authority::Authority;
 use bytes::Bytes;
 use quinn::{RecvStream, SendStream};
 use tokio::sync::{mpsc, watch};
+
+use crate::auth::keyring::Keyring;
 
 /// The most reports from one node that may wait to be committed together.
 const MAX_REPORT_BATCH: usize = 256;
@@ -97,7 +98,7 @@ where
 pub(crate) struct AgentSessions {
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) consensus: Arc<Consensus>,
-    pub(crate) authority: Arc<Authority>,
+    pub(crate) keyring: Arc<Keyring>,
     pub(crate) history: Arc<Records>,
     pub(crate) replicas: Arc<Replicas>,
     pub(crate) registration_slots: MemoryBudget,
@@ -214,7 +215,12 @@ impl AgentSessions {
                 if let Order::Launch(launch) = &mut order
                     && (launch.layout.shares.len() > 1 || launch.program.is_attached())
                 {
-                    launch.layout = with_credential(&self.authority, launch.layout.clone(), None)?;
+                    launch.layout = with_credential(
+                        &self.keyring,
+                        &self.consensus,
+                        launch.layout.clone(),
+                        None,
+                    )?;
                 }
                 log_order(&order);
                 link::send(&mut stream, &order).await?;
@@ -481,11 +487,20 @@ fn reconcile(
 
 /// Adds the credential with which an attempt's steps and clients reach its nodes.
 pub(crate) fn with_credential(
-    authority: &Authority,
+    keyring: &Keyring,
+    consensus: &Consensus,
     layout: Layout,
     token: Option<&TokenRef>,
 ) -> Result<Layout, ApiError> {
-    let credential = authority.attempt_credential(layout.attempt, token);
+    let authority = keyring.current()?;
+    let started_at =
+        consensus.scheduler().jobs().get(&layout.attempt.job).and_then(|job| job.record.started_at);
+    let rotated_at = consensus.settings().borrow().keys.rotation.as_ref().map(|it| it.began_at);
+    let credential = if started_at.is_some() && started_at <= rotated_at {
+        authority.older_attempt_credential(layout.attempt, token)
+    } else {
+        authority.attempt_credential(layout.attempt, token)
+    };
     let credential = credential.map_err(|error| ApiError::Invalid(error.to_string()))?;
     Ok(Layout { credential: Some(credential), ..layout })
 }

@@ -14,12 +14,15 @@ use quinn::SendStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use crate::auth::keyring::Keyring;
+
 const HEALTH_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Tells agents whether this collector is a good one to use.
 pub(crate) struct HealthReporter {
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) consensus: Arc<Consensus>,
+    pub(crate) keyring: Arc<Keyring>,
     pub(crate) store: Arc<Store>,
     pub(crate) latest: watch::Sender<CollectorHealth>,
 }
@@ -39,12 +42,15 @@ impl HealthReporter {
         loop {
             let settings = self.mesh.settings();
             let has_leader = leaders.borrow_and_update().is_some();
+            let has_rotated = settings.keys.rotation.is_some();
+            let authority = self.keyring.current().ok().filter(|_| has_rotated);
             let now = CollectorHealth {
                 roster: settings.roster(),
                 certificate_lifetime_seconds: settings.policy.certificate_lifetime_seconds,
                 stores_samples: self.store.problem().is_none(),
                 has_quorum: has_leader && self.consensus.is_current(),
                 reactions: settings.reactions.only(true),
+                authority: authority.map(|authority| authority.certificate().clone()),
             };
             self.latest
                 .send_if_modified(|previous| std::mem::replace(previous, now.clone()) != now);

@@ -318,8 +318,8 @@ impl Api {
         is_diskless: bool,
         invitation: Revision,
     ) -> Result<String, ApiError> {
-        let guest =
-            self.authority.enrol((Role::Guest, name, invitation), GUEST_CERTIFICATE_SECONDS);
+        let authority = self.keyring.current()?;
+        let guest = authority.enrol((Role::Guest, name, invitation), GUEST_CERTIFICATE_SECONDS);
         let guest = guest.map_err(|error| ApiError::Invalid(error.to_string()))?;
         let mut collectors: Vec<_> = self.mesh.settings().roster().collectors.into_iter().collect();
         collectors.sort_by_key(|(name, _)| !self.mesh.is_alive(name));

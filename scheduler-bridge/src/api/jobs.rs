@@ -280,7 +280,8 @@ impl Api {
         if self.lacks_step_daemon(&record)? {
             self.auth.check_nodes_open(caller, record.shares.iter().map(|share| &share.node))?;
             let Some(layout) = self.open_step_daemon(id).await? else { return Ok(None) };
-            return with_credential(&self.authority, layout, caller.token.as_ref()).map(Some);
+            return with_credential(&self.keyring, &self.consensus, layout, caller.token.as_ref())
+                .map(Some);
         }
         let begun = || {
             let scheduler = self.consensus.scheduler();
@@ -292,6 +293,6 @@ impl Api {
             tokio::time::timeout(LONG_POLL_TIMEOUT, changes.wait_for(|_| begun().is_some())).await;
         let Some(layout) = begun() else { return Ok(None) };
         self.auth.check_nodes_open(caller, layout.shares.iter().map(|share| &share.node))?;
-        with_credential(&self.authority, layout, caller.token.as_ref()).map(Some)
+        with_credential(&self.keyring, &self.consensus, layout, caller.token.as_ref()).map(Some)
     }
 }

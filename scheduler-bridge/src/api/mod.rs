@@ -7,6 +7,7 @@ mod dependencies;
 mod import;
 mod job_updates;
 mod jobs;
+mod keys;
 mod listing;
 mod metrics;
 mod nodes;
@@ -27,7 +28,6 @@ use anthill_collector::{
 use anthill_consensus::raft::Consensus;
 use anthill_transport::link::Endpoint;
 use anthill_transport::mesh::Mesh;
-use anthill_transport::tls::authority::Authority;
 use tokio::time::Instant;
 
 use crate::agents::agent_queries::AgentQueries;
@@ -35,6 +35,8 @@ use crate::agents::liveness::Liveness;
 use crate::alerting::alerts::Alerting;
 use crate::alerting::weekly_digest::WeeklyDigests;
 use crate::auth::Authenticator;
+use crate::auth::keyring::Keyring;
+use crate::cluster::rotation::KeyRotator;
 use crate::control::live_usage::LiveUsageSource;
 use crate::control::publish::Publisher;
 use crate::jobs::estimates::Estimates;
@@ -47,7 +49,8 @@ pub(crate) struct Api {
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) consensus: Arc<Consensus>,
-    pub(crate) authority: Arc<Authority>,
+    pub(crate) keyring: Arc<Keyring>,
+    pub(crate) rotator: Arc<KeyRotator>,
     pub(crate) history: Arc<Records>,
     pub(crate) query_engine: Arc<QueryEngine>,
     pub(crate) promql_engine: Arc<PromqlEngine>,

@@ -149,7 +149,11 @@ impl Api {
             ),
             Request::Frameworks => Response::Frameworks(self.framework_views(caller)),
             Request::MetricNames(node) => Response::Names(self.metric_names(node).await?),
-            Request::CaCertificate => Response::Text(self.authority.certificate_pem()),
+            Request::CaCertificate => Response::Text(self.keyring.current()?.certificate_pem()),
+            Request::Keys => Response::Keys(self.keys_view()?),
+            Request::ChangeKeys { id, action } => {
+                Response::Keys(self.change_keys(caller, id, action).await?)
+            }
             Request::Exposition(wanted) => Response::Text(self.exposition(caller, wanted).await?),
             Request::Query(query) => Response::Series(self.query(caller, query).await?),
             Request::Promql(request) => Response::Promql(self.promql(caller, request).await),

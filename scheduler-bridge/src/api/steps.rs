@@ -10,7 +10,6 @@ use anthill_protocol::rpc::request::ApiError;
 use futures_util::future::try_join_all;
 
 use super::Api;
-use crate::agents::dispatch::with_credential;
 use crate::auth::caller::Caller;
 
 /// Refuses a job whose steps Anthill's supervisors do not run.
@@ -124,12 +123,10 @@ impl Api {
             })
         };
         let Some((layout, node, host)) = found else { return Ok(None) };
-        let credential = with_credential(&self.authority, layout.clone(), None)?.credential;
-        let opening = self.agent_queries.open_step_daemon(
-            node,
-            layout.attempt,
-            credential.unwrap_or_default(),
-        );
+        // This daemon is new however old the job is, so it need not accept a former authority.
+        let credential = self.keyring.current()?.attempt_credential(layout.attempt, None);
+        let credential = credential.map_err(|error| ApiError::Invalid(error.to_string()))?;
+        let opening = self.agent_queries.open_step_daemon(node, layout.attempt, credential);
         let Some(mut address) = opening.await else { return Ok(None) };
         address.host = host.unwrap_or(address.host);
         Ok(Some(Layout { addresses: vec![address], ..layout }))

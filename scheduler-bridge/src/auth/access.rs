@@ -82,6 +82,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         Request::TryScript { .. }
         | Request::Hotspots(_)
         | Request::Replay(_)
+        | Request::Keys
         | Request::AdminLog(_) => Access::Admin(Scope::Read),
         Request::Reserve { request, .. } if request.is_maintenance => Access::Admin(Scope::Act),
         Request::Reserve { .. } | Request::Rebook { .. } => Access::User(Scope::Act),
@@ -115,6 +116,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
             Access::User(Scope::CreateToken)
         }
         Request::Import(_) => Access::Admin(Scope::Configure),
+        Request::ChangeKeys { .. } => Access::CollectorRoot,
         Request::Administer { order, .. } => match order {
             AdminRequest::Node(..) => Access::Admin(Scope::Act),
             AdminRequest::Rule(_) | AdminRequest::Rules(_) => Access::Admin(Scope::Configure),
@@ -196,8 +198,8 @@ impl Authenticator {
                 self.check_access(caller, Access::Admin(Scope::Configure))?;
                 if !caller.is_collectors_root || caller.machine.is_none() {
                     return forbidden(
-                        "a collector gets the cluster's keys, so only root on a collector's \
-                         machine may invite one",
+                        "collectors hold the cluster's keys, so only root on a collector's \
+                         machine may invite one or replace the keys",
                     );
                 }
                 Ok(())

@@ -2,6 +2,7 @@
 
 mod access;
 pub(crate) mod caller;
+pub(crate) mod keyring;
 pub(crate) mod rights;
 mod sign_outs;
 pub(crate) mod tokens;

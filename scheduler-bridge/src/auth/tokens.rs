@@ -2,6 +2,7 @@
 //! expiry, signed with the cluster's token key.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use anthill_protocol::api::credentials::CredentialKind;
 use anthill_protocol::config::settings::{Settings, SettingsChange, TokenRef};
@@ -16,6 +17,7 @@ use ring::{digest, hmac};
 use serde::{Deserialize, Serialize};
 
 use super::caller::{Caller, Voucher};
+use super::keyring::Keyring;
 
 pub(crate) const CODE_SECONDS: u64 = 15 * 60;
 pub(crate) const COOKIE_SECONDS: u64 = 7 * 24 * 3600;
@@ -81,27 +83,25 @@ struct Provenance {
 }
 
 pub(crate) struct TokenSigner {
-    /// The signing key, which is the same on every collector.
-    key: hmac::Key,
-    /// The key for sign-in codes. It lasts only as long as the process, as does the record of which
-    /// codes were used.
-    code_key: hmac::Key,
+    keyring: Arc<Keyring>,
+    /// Makes the key for sign-in codes last only as long as the process, as does the record of
+    /// which codes were used.
+    process: RandomId,
     used_codes: Mutex<HashMap<RandomId, i64>>,
 }
 
 impl TokenSigner {
-    pub(crate) fn new(authority: &Authority) -> Self {
-        let derive =
-            |purpose: &str| hmac::Key::new(hmac::HMAC_SHA256, &authority.derive_secret(purpose));
-        Self {
-            key: derive("tokens"),
-            code_key: derive(&format!("codes {}", RandomId::generate())),
-            used_codes: Mutex::default(),
-        }
+    pub(crate) fn new(keyring: Arc<Keyring>) -> Self {
+        Self { keyring, process: RandomId::generate(), used_codes: Mutex::default() }
     }
 
-    fn key(&self, purpose: TokenPurpose) -> &hmac::Key {
-        if purpose == TokenPurpose::Code { &self.code_key } else { &self.key }
+    /// Derives the signing key, which except for codes is the same on every collector.
+    fn key(&self, authority: &Authority, purpose: TokenPurpose) -> hmac::Key {
+        let secret = match purpose {
+            TokenPurpose::Code => authority.derive_secret(&format!("codes {}", self.process)),
+            _ => authority.derive_secret("tokens"),
+        };
+        hmac::Key::new(hmac::HMAC_SHA256, &secret)
     }
 
     pub(crate) fn issue(
@@ -139,13 +139,15 @@ impl TokenSigner {
             parent: caller.token.clone(),
         };
         let claim = [codec::encode_compact(&claim), codec::encode(&provenance)].concat();
-        BASE64.encode([&claim, hmac::sign(self.key(purpose), &claim).as_ref()].concat())
+        let key = self.key(&self.keyring.held(), purpose);
+        BASE64.encode([&claim, hmac::sign(&key, &claim).as_ref()].concat())
     }
 
     fn decode(&self, purpose: TokenPurpose, token: &str) -> Option<(Claim, Provenance)> {
         let token = BASE64.decode(token).ok()?;
         let (signed, signature) = token.split_last_chunk::<{ digest::SHA256_OUTPUT_LEN }>()?;
-        hmac::verify(self.key(purpose), signed, signature).ok()?;
+        let authority = self.keyring.current().ok()?;
+        hmac::verify(&self.key(&authority, purpose), signed, signature).ok()?;
         let claim = codec::decode(signed).ok().filter(|claim: &Claim| claim.purpose == purpose)?;
         let provenance = match signed.get(codec::encode_compact(&claim).len()..)? {
             [] => Provenance::default(),
@@ -200,10 +202,44 @@ impl TokenSigner {
 
 #[cfg(test)]
 mod tests {
+    use anthill_protocol::config::keys::Rotation;
+    use tokio::sync::watch;
+
     use super::*;
 
+    fn signer(authority: &Authority) -> TokenSigner {
+        TokenSigner::new(Keyring::new(authority.clone(), watch::channel(Arc::default()).1).into())
+    }
+
     fn tokens() -> TokenSigner {
-        TokenSigner::new(&Authority::generate("c".parse().unwrap()).unwrap())
+        signer(&Authority::generate("c".parse().unwrap()).unwrap())
+    }
+
+    #[test]
+    fn the_old_key_signs_nothing_valid_once_a_rotation_begins_even_before_the_new_key_arrives() {
+        let old = Authority::generate("c".parse().unwrap()).unwrap();
+        let new = old.successor().unwrap();
+        let (changes, changed) = watch::channel(Arc::<Settings>::default());
+        let ours = TokenSigner::new(Keyring::new(old.clone(), changed).into());
+        // The holder of the old key can claim any generation.
+        let claimed = Settings { token_generation: u64::MAX, ..Settings::default() };
+        let accepts = |issuer: &Authority| {
+            let caller = Caller::reader(user());
+            let token = signer(issuer).issue(TokenPurpose::Api, &caller, &claimed, 200);
+            ours.verify(TokenPurpose::Api, &token, &claimed, Timestamp::UNIX_EPOCH).is_some()
+        };
+        assert!(accepts(&old));
+        let mut settings = Settings::default();
+        settings.keys.rotation = Some(Rotation {
+            revision: Revision::default(),
+            began_at: Timestamp::UNIX_EPOCH,
+            authority: new.certificate().clone(),
+            is_finished: false,
+        });
+        changes.send_replace(settings.into());
+        assert!(!accepts(&old));
+        ours.keyring.replace(new.clone().into());
+        assert_eq!([&old, &new].map(accepts), [false, true]);
     }
 
     fn user() -> User {
@@ -241,7 +277,8 @@ mod tests {
         let new = tokens.issue(TokenPurpose::Api, &Caller::reader(user()), &settings, 200);
         let claim: Claim = codec::decode(&BASE64.decode(new).unwrap()).unwrap();
         let claim = codec::encode_compact(&claim);
-        let old = BASE64.encode([&claim, hmac::sign(&tokens.key, &claim).as_ref()].concat());
+        let key = hmac::Key::new(hmac::HMAC_SHA256, &tokens.keyring.held().derive_secret("tokens"));
+        let old = BASE64.encode([&claim, hmac::sign(&key, &claim).as_ref()].concat());
         let caller =
             tokens.verify(TokenPurpose::Api, &old, &settings, Timestamp::UNIX_EPOCH).unwrap();
         assert_eq!((caller.user, caller.voucher), (user(), Voucher::Unknown));
@@ -251,7 +288,7 @@ mod tests {
     #[test]
     fn a_token_is_valid_only_for_its_purpose_time_and_cluster_and_not_if_mutated() {
         let [a, b] = [(); 2].map(|()| Authority::generate("c".parse().unwrap()).unwrap());
-        let [ours, peers, theirs] = [&a, &a, &b].map(TokenSigner::new);
+        let [ours, peers, theirs] = [&a, &a, &b].map(signer);
         let user = User { name: "u1".into(), uid: 1000 };
         let caller = Caller::reader(user.clone());
         let holder = |tokens: &TokenSigner, purpose, token: &str, generation, second| {

@@ -18,6 +18,7 @@ use tokio::sync::mpsc;
 
 use super::data_dir;
 use crate::auth::caller::Caller;
+use crate::auth::keyring::Keyring;
 use crate::control::publish::Publisher;
 use crate::error::BridgeError;
 
@@ -45,7 +46,7 @@ async fn write(out: &mut (impl AsyncWrite + Unpin), record: BackupRecord) -> io:
 pub(crate) struct BackupWriter {
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) consensus: Arc<Consensus>,
-    pub(crate) authority: Arc<Authority>,
+    pub(crate) keyring: Arc<Keyring>,
     pub(crate) history: Arc<Records>,
     pub(crate) replicas: Arc<Replicas>,
     pub(crate) query_engine: Arc<QueryEngine>,
@@ -68,6 +69,8 @@ impl BackupWriter {
             tracing::warn!(%error, "cannot log a backup");
         }
         self.consensus.refresh().await;
+        // The authority is read first, so that it is never newer than the settings.
+        let authority = self.keyring.held();
         let mut state = self.consensus.state().clone();
         state.settings = (*self.mesh.settings()).clone();
         let settings = self.mesh.settings();
@@ -88,7 +91,7 @@ impl BackupWriter {
         let caveat =
             stale.into_iter().chain(partial).reduce(|one, other| format!("{one}; and {other}"));
         out.write_all(FIRST_LINE).await?;
-        write(out, BackupRecord::Cluster((*self.authority).clone(), state.into())).await?;
+        write(out, BackupRecord::Cluster((*authority).clone(), state.into())).await?;
 
         let (sender, mut pieces) = mpsc::channel(1);
         let copy = async {

@@ -28,6 +28,8 @@ pub use anthill_consensus::storage::bootstrap::DataLoss;
 type Result<T> = std::result::Result<T, BridgeError>;
 
 const SETTINGS_FILE: &str = "settings";
+/// Holds a new authority from before this collector proposes it until the collector switches.
+const NEXT_AUTHORITY_FILE: &str = "authority.next";
 
 pub(crate) fn data_path(dir: &Path) -> PathBuf {
     dir.join("data")
@@ -55,6 +57,41 @@ pub(crate) fn settings(dir: &Path) -> Result<Settings> {
 
 pub(crate) fn authority(dir: &Path) -> Result<Authority> {
     Authority::load(dir).map_err(|error| Remedy::Rejoin.into_error(error))
+}
+
+pub(super) fn proposed_authority(dir: &Path) -> Option<Authority> {
+    disk::load(&dir.join(NEXT_AUTHORITY_FILE)).ok().flatten()
+}
+
+/// Returns a saved successor of `held`. An earlier one is used again, because its proposal may
+/// still be committed.
+pub(super) fn next_authority(dir: &Path, held: &Authority) -> Result<Authority> {
+    if let Some(next) = proposed_authority(dir).filter(|next| next.succeeds(held)) {
+        return Ok(next);
+    }
+    let next = held.successor()?;
+    disk::save(&dir.join(NEXT_AUTHORITY_FILE), &next)?;
+    Ok(next)
+}
+
+fn save_authority(dir: &Path, authority: &Authority) -> Result<()> {
+    authority.save(dir)?;
+    let next = dir.join(NEXT_AUTHORITY_FILE);
+    if next.exists() {
+        std::fs::remove_file(&next).at(&next)?;
+    }
+    Ok(())
+}
+
+/// Saves a rotation's authority and returns true, but only once the saved settings name it.
+/// Otherwise a collector could restart with the new key, and still believe old certificates.
+pub(super) fn replace_authority(dir: &Path, authority: &Authority) -> Result<bool> {
+    let rotation = load_settings(dir)?.keys.rotation;
+    let is_named = rotation.is_some_and(|rotation| rotation.authority == authority.certificate());
+    if is_named {
+        save_authority(dir, authority)?;
+    }
+    Ok(is_named)
 }
 
 /// Loads the collector's credentials, or returns `None` if the directory is not enrolled. Damaged
@@ -103,7 +140,7 @@ pub fn enrol(
     settings: &Settings,
 ) -> Result<()> {
     discard_raft_state(dir)?;
-    authority.save(dir)?;
+    save_authority(dir, authority)?;
     save_settings(dir, settings)?;
     // Save the credentials last, since they mark the directory as enrolled.
     Ok(credentials.save(dir)?)

@@ -17,10 +17,13 @@ use anthill_scheduler::EventStamp;
 use anthill_transport::error::LinkError;
 use anthill_transport::link::{self, Endpoint, JoinRequest, JoinResponse};
 use anthill_transport::mesh::Mesh;
-use anthill_transport::tls::authority::Authority;
+use anthill_transport::tls::leaf::LeafCertificate;
 use bytes::Bytes;
 use jiff::Timestamp;
 use quinn::Connection;
+
+use super::key_recorder::KeyRecorder;
+use crate::auth::keyring::Keyring;
 
 const MAX_JOIN_REQUEST_BYTES: usize = 4096;
 const GUEST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -30,7 +33,8 @@ pub(crate) struct Enrolment {
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) consensus: Arc<Consensus>,
-    pub(crate) authority: Arc<Authority>,
+    pub(crate) keyring: Arc<Keyring>,
+    pub(crate) key_recorder: Arc<KeyRecorder>,
     /// The collector's directory.
     pub(crate) dir: PathBuf,
 }
@@ -39,29 +43,27 @@ impl Enrolment {
     /// Issues a certificate for a machine's public key. This needs no quorum.
     pub(crate) fn certify(&self, machine: &Identity, public_key: &[u8]) -> Result<Bytes, ApiError> {
         let lifetime = self.mesh.settings().policy.certificate_lifetime_seconds;
-        let certificate = self.authority.certify(machine, public_key, lifetime);
+        let certificate = self.keyring.current()?.certify(machine, public_key, lifetime);
         certificate.map_err(|error| ApiError::Invalid(error.to_string()))
     }
 
+    /// Renews this collector's certificate when it is due, or when the authority is replaced.
     pub(crate) async fn renew_own_certificate(&self) -> Infallible {
+        let mut authorities = self.keyring.subscribe();
         loop {
+            let authority = authorities.borrow_and_update().clone();
             let credentials = self.endpoint.credentials();
             let lifetime = self.mesh.settings().policy.certificate_lifetime_seconds;
-            if credentials.is_due_for_renewal(lifetime) {
+            if credentials.is_due_for_renewal(lifetime) || !authority.has_issued(&credentials) {
                 let renew = async {
-                    let certificate = self.authority.certify(
-                        &credentials.identity,
-                        &credentials.public_key()?,
-                        lifetime,
-                    );
-                    self.endpoint.renew(certificate?, &self.dir).await
+                    self.endpoint.renew(authority.reissue(&credentials, lifetime)?, &self.dir).await
                 };
                 if let Err(error) = renew.await {
                     tracing::warn!(%error, "cannot renew this collector's certificate");
                     tokio::time::sleep(Duration::from_secs(10)).await;
                 }
             }
-            tokio::time::sleep(Duration::from_secs(1)).await;
+            let _ = tokio::time::timeout(Duration::from_secs(1), authorities.changed()).await;
         }
     }
 
@@ -91,6 +93,7 @@ impl Enrolment {
         // Check the key first, so that one that cannot be certified does not use up the invitation.
         self.certify(guest, &public_key)?;
         self.consensus.catch_up().await?;
+        let authority = self.keyring.current()?;
         let invitation = guest.enrolment;
         let command = SettingsCommand::Enrol { invitation, name: name.clone(), reachable_at };
         let action = format!("enrolled {name} by invitation {}", invitation.index);
@@ -98,7 +101,7 @@ impl Enrolment {
         let user = format!("guest:{}", guest.machine);
         // Admins can read the action's id, so derive it from a secret; otherwise they could replay
         // the join request.
-        let secret = self.authority.derive_secret(&format!("application {id} {public_key:x}"));
+        let secret = authority.derive_secret(&format!("application {id} {public_key:x}"));
         let id = RandomId(u64::from_le_bytes(std::array::from_fn(|n| secret[n])));
         let action =
             AdminAction { id, at, user, machine: Some(name.clone()), action, admin_uid: None };
@@ -146,11 +149,21 @@ impl Enrolment {
         if role == Role::Guest || !settings.admits(&identity) {
             return forbidden("the enrolment has been revoked");
         }
+        // A machine that enrolled just before a rotation has no recorded key, and must not be
+        // given the new authority's certificate or key instead.
+        let certificate = self.certify(&identity, &public_key)?;
+        if self.mesh.settings().keys.rotation_revision() > Some(invitation) {
+            return forbidden(
+                "the cluster's keys have just been replaced; ask for a new invitation",
+            );
+        }
+        if let Ok(leaf) = LeafCertificate::new(vec![certificate.to_vec().into()]) {
+            self.key_recorder.note(&leaf);
+        }
         Ok(JoinResponse {
-            certificate: self.certify(&identity, &public_key)?,
+            certificate,
             roster: settings.roster(),
-            secrets: (role == Role::Collector)
-                .then(|| ((*self.authority).clone(), (*settings).clone())),
+            secrets: (role == Role::Collector).then(|| ((*authority).clone(), (*settings).clone())),
         })
     }
 }

@@ -11,6 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 /// A certificate from the cluster's authority is valid from this long before it is issued, so that
@@ -40,7 +41,7 @@ enum CertificateSource {
         read_at: [Option<SystemTime>; 2],
     },
     Cluster {
-        authority: Authority,
+        authority: watch::Receiver<Arc<Authority>>,
         hosts: Vec<String>,
         issued_at: Timestamp,
     },
@@ -79,7 +80,7 @@ impl CertificateSource {
             }
             Self::Cluster { authority, hosts, issued_at } => {
                 let validity = *issued_at - BACKDATE..*issued_at + LIFETIME;
-                let (certificate, key) = authority.certify_web_server(hosts, validity)?;
+                let (certificate, key) = authority.borrow().certify_web_server(hosts, validity)?;
                 Ok(acceptor(vec![certificate], key)?)
             }
         }
@@ -92,9 +93,11 @@ impl CertificateSource {
                 let changed = changed_at(files);
                 std::mem::replace(read_at, changed) != changed
             }
-            Self::Cluster { issued_at, .. } => {
+            Self::Cluster { authority, issued_at, .. } => {
+                let is_replaced = authority.borrow_and_update().has_changed();
                 // Also renew if the clock has been set back to before the certificate's validity.
-                let is_due = !(*issued_at - BACKDATE..*issued_at + RENEW_AFTER).contains(&now);
+                let is_due = is_replaced
+                    || !(*issued_at - BACKDATE..*issued_at + RENEW_AFTER).contains(&now);
                 if is_due {
                     *issued_at = now;
                 }
@@ -115,7 +118,10 @@ impl Https {
     }
 
     /// Serves a certificate for these host names and IP addresses, and renews it.
-    pub fn from_authority(authority: Authority, hosts: Vec<String>) -> Result<Self, HttpsError> {
+    pub fn from_authority(
+        authority: watch::Receiver<Arc<Authority>>,
+        hosts: Vec<String>,
+    ) -> Result<Self, HttpsError> {
         Self::new(CertificateSource::Cluster { authority, hosts, issued_at: Timestamp::now() })
     }
 
@@ -135,9 +141,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_clusters_certificate_is_renewed_after_30_days_or_when_the_clock_goes_back() {
+    fn the_clusters_certificate_is_renewed_after_30_days_a_step_back_or_a_new_authority() {
         let authority = Authority::generate("c".parse().unwrap()).unwrap();
-        let mut https = Https::from_authority(authority, vec!["head".into()]).unwrap();
+        let (replacements, current) = watch::channel(Arc::new(authority.clone()));
+        let mut https = Https::from_authority(current, vec!["head".into()]).unwrap();
         let start = Timestamp::now();
         let mut on_day = |day: i64| {
             https.acceptor(start + SignedDuration::from_hours(24 * day)).config().clone()
@@ -147,6 +154,9 @@ mod tests {
         let second = on_day(31);
         assert!(!Arc::ptr_eq(&first, &second));
         assert!(Arc::ptr_eq(&second, &on_day(25)));
-        assert!(!Arc::ptr_eq(&second, &on_day(23)));
+        let third = on_day(23);
+        assert!(!Arc::ptr_eq(&second, &third));
+        replacements.send_replace(authority.successor().unwrap().into());
+        assert!(!Arc::ptr_eq(&third, &on_day(23)));
     }
 }

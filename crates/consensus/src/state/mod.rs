@@ -4,6 +4,7 @@
 pub mod closed_nodes;
 pub mod committed;
 pub mod credentials;
+pub mod keys;
 pub mod settings_change;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use crate::logging::variant_name;
 use closed_nodes::{check_running_jobs, exclude_closed_nodes, nodes_closed_to};
 use credentials::{Credential, CredentialList};
+use keys::KeyCommand;
 use settings_change::SettingsCommand;
 
 /// The number of admin actions remembered, so that a retry is not applied twice.
@@ -218,9 +220,12 @@ impl ReplicatedState {
             before.extend(settings.nodes.keys().cloned());
         }
         // Wake every busy node's dispatcher, so that step daemons learn of a revocation.
-        if let Command::Settings(SettingsCommand::Change(
-            SettingsChange::RevokeTokens | SettingsChange::RevokeTokensOf(..),
-        )) = &command
+        if let Command::Settings(
+            SettingsCommand::Change(
+                SettingsChange::RevokeTokens | SettingsChange::RevokeTokensOf(..),
+            )
+            | SettingsCommand::Keys(KeyCommand::Begin { .. }),
+        ) = &command
         {
             let busy = scheduler.nodes().iter().filter(|(_, node)| !node.holdings.is_empty());
             effects.extend(busy.map(|(name, _)| Effect::Dispatch(name.clone())));
@@ -245,6 +250,10 @@ impl ReplicatedState {
                 reply.and_then(|_| {
                     settings_change::apply(settings, stamp, SettingsCommand::Change(change))
                 })?;
+            }
+            Command::Settings(begin @ SettingsCommand::Keys(KeyCommand::Begin { .. })) => {
+                settings_change::apply(settings, stamp, begin)?;
+                keys::postdate_running_jobs(scheduler, settings);
             }
             Command::Settings(settings_command) => {
                 settings_change::apply(settings, stamp, settings_command)?
@@ -444,6 +453,18 @@ mod tests {
         let untrusted = Origin { is_untrusted: true, ..Origin::default() };
         assert!(submit_array(&mut state, 2, Some(untrusted)).is_err());
         assert!(submit_array(&mut state, 3, None).is_ok());
+    }
+
+    #[test]
+    fn a_rotation_begins_after_the_running_jobs_even_if_the_clock_has_gone_back() {
+        let node: Name = "a".parse().unwrap();
+        let mut state = with_array(&node, false);
+        start_jobs(&mut state, &node);
+        let begin = KeyCommand::Begin { authority: "ca".into(), after: None };
+        let command = Command::Settings(SettingsCommand::Keys(begin));
+        let at = AT - jiff::SignedDuration::from_hours(1);
+        state.apply(2, Proposal { at, command, action: None }).0.unwrap();
+        assert_eq!(state.settings.keys.rotation.unwrap().began_at, AT);
     }
 
     #[test]

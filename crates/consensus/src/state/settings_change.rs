@@ -11,6 +11,8 @@ use anthill_scheduler::EventStamp;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::keys::{self, KeyCommand};
+
 const MAX_COLLECTORS: usize = 64;
 /// How long an invitation is kept after it expires, so that a late attempt to use it gets an exact
 /// reason.
@@ -33,6 +35,7 @@ pub enum SettingsCommand {
     },
     /// A departing collector has handed over its vote and its samples.
     Left(Name),
+    Keys(KeyCommand),
 }
 
 fn ensure(holds: bool, why: impl FnOnce() -> String) -> Result<(), ApiError> {
@@ -56,17 +59,26 @@ pub fn apply(
     command: SettingsCommand,
 ) -> Result<(), ApiError> {
     match command {
-        SettingsCommand::Change(change) => apply_admin_change(settings, stamp, change),
+        SettingsCommand::Change(change) => apply_admin_change(settings, stamp, change)?,
         SettingsCommand::Enrol { invitation, name, reachable_at } => {
-            enrol(settings, stamp, invitation, name, reachable_at)
+            enrol(settings, stamp, invitation, name, reachable_at)?
         }
         SettingsCommand::Left(name) => {
             settings
                 .collectors
                 .retain(|other, collector| *other != name || collector.leaving.is_none());
-            Ok(())
         }
+        SettingsCommand::Keys(command) => keys::apply(settings, stamp, command)?,
     }
+    keys::finish_if_all_have_moved(settings);
+    Ok(())
+}
+
+/// Starts a new generation of tokens. It is at least the current Unix time, so that it is higher
+/// than any used before, even after an older backup has been restored.
+pub(super) fn revoke_all_tokens(settings: &mut Settings, stamp: EventStamp) {
+    let now = stamp.at.as_second().max(0) as u64;
+    settings.token_generation = (settings.token_generation + 1).max(now);
 }
 
 fn check_name_unused(settings: &Settings, name: &Name, role: Role) -> Result<(), ApiError> {
@@ -145,13 +157,7 @@ fn apply_admin_change(
             })?;
             settings.invitations.retain(|_, invitation| !matches_name(invitation));
         }
-        SettingsChange::RevokeTokens => {
-            // Tokens of earlier generations are invalid. Use at least the current Unix time as the
-            // new generation, so that it is higher than any used before, even after an older backup
-            // has been restored.
-            let now = stamp.at.as_second().max(0) as u64;
-            settings.token_generation = (settings.token_generation + 1).max(now);
-        }
+        SettingsChange::RevokeTokens => revoke_all_tokens(settings, stamp),
         SettingsChange::RevokeTokensOf(user, token) => {
             ensure(user.len() <= MAX_USER_BYTES, || {
                 format!("{user:.100?} is not a valid user name")

@@ -3,6 +3,7 @@
 pub mod credentials;
 pub mod dry_run;
 pub mod import;
+pub mod keys;
 pub mod listing;
 pub mod priority;
 pub mod profile;

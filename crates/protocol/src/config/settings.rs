@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::keys::{KeyRegistry, RecordedKey};
 use crate::alert::{InstalledScript, Reactions, Silence};
 use crate::ids::address::Address;
 use crate::ids::identity::{Identity, Role};
@@ -44,6 +45,8 @@ pub struct Settings {
     /// The site's own finding scripts, by kind. Each replaces the shipped script of the same kind.
     pub scripts: BTreeMap<String, Arc<str>>,
     pub reactions: Reactions,
+    #[serde(default, skip_serializing_if = "KeyRegistry::is_empty")]
+    pub keys: KeyRegistry,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -347,6 +350,26 @@ impl Settings {
         let of_user = self.revocations.get(user).cloned().unwrap_or_default();
         let revoked = RevokedTokens { generation: self.token_generation, of_user };
         (revoked != RevokedTokens::default()).then_some(revoked)
+    }
+
+    /// Every enrolled machine with its role, starting with the collectors.
+    pub fn machines(&self) -> impl Iterator<Item = (Role, &Name)> {
+        let collectors = self.collectors.keys().map(|name| (Role::Collector, name));
+        collectors.chain(self.nodes.iter().map(|(name, node)| (node.role, name)))
+    }
+
+    /// The revision that enrolled the machine, if it is enrolled in exactly this role.
+    pub fn enrolment_of(&self, role: Role, machine: &Name) -> Option<Revision> {
+        if role == Role::Collector {
+            return self.collectors.get(machine).map(|collector| collector.enrolment);
+        }
+        self.nodes.get(machine).filter(|node| node.role == role).map(|node| node.enrolment)
+    }
+
+    /// The key that is recorded for the machine's present enrolment.
+    pub fn recorded_key(&self, role: Role, machine: &Name) -> Option<&RecordedKey> {
+        let enrolment = self.enrolment_of(role, machine)?;
+        self.keys.of_role(role).get(machine).filter(|key| key.enrolment == enrolment)
     }
 
     /// Whether the holder of a valid certificate is still a member. A peer whose enrolment is newer

@@ -68,6 +68,10 @@ pub struct CollectorHealth {
     pub has_quorum: bool,
     /// The reactions that run on agents.
     pub reactions: Reactions,
+    /// The certificate of the cluster's authority, if that has ever been replaced. An agent that
+    /// trusts another one renews its certificate, and from then on trusts only this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub authority: Option<Bytes>,
 }
 
 #[derive(Debug, Clone, PartialEq)]

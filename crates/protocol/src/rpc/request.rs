@@ -10,6 +10,7 @@ use crate::alert::{AlertFilter, AlertView, ReplayRequest, Silence};
 use crate::api::credentials::CredentialView;
 use crate::api::dry_run::DryRunView;
 use crate::api::import::{ImportOutcome, ImportedJob};
+use crate::api::keys::{KeyAction, KeysView};
 use crate::api::listing::{QueueQuery, QueueView, TaskSummary};
 use crate::api::priority::{JobPriority, PriorityQuery};
 use crate::api::profile::{Finding, Profile, Script, Series};
@@ -160,6 +161,13 @@ pub enum Request {
     Exposition(ScrapedSeries),
     /// The certificate of the cluster's authority, in PEM.
     CaCertificate,
+    /// When the cluster's keys were last replaced, and which machines have the new ones.
+    Keys,
+    /// Retries with the same `id` take effect once. The answer is as for `Keys`.
+    ChangeKeys {
+        id: RandomId,
+        action: KeyAction,
+    },
     /// A link that signs a browser in, to a job's page or the front page.
     SignIn(Option<JobId>),
     Token {
@@ -372,6 +380,7 @@ responses! {
     Promql(PromqlOutcome),
     Timeline(Box<ClusterTimeline>),
     Settings(SettingsView),
+    Keys(KeysView),
     Credentials(Vec<CredentialView>),
     AdminLog(Vec<AdminAction>),
     Rules(Box<RulesView>),
@@ -460,6 +469,7 @@ impl Request {
             | Self::Reservations(_)
             | Self::Frameworks
             | Self::Credentials(_)
+            | Self::Keys
             | Self::Rules
             | Self::Budgets
             | Self::AdminLog(_) => AnswerSize::List,

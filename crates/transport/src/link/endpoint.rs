@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::{Address, Identity, Role};
-use bytes::Bytes;
 use futures_util::future::select_ok;
 use parking_lot::Mutex;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
@@ -18,14 +17,13 @@ use quinn::{
 };
 use quinn_proto::{HashedConnectionIdGenerator, RandomConnectionIdGenerator};
 use ring::hmac;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::server::WebPkiClientVerifier;
 use socket2::{Domain, Socket, Type};
 
 use crate::blocking::run_blocking;
 use crate::error::{LinkError, tls_error};
-use crate::tls::credentials::{self, Credentials};
+use crate::tls::credentials::{self, Credentials, provider};
 
 /// The supported protocol versions (ALPN), newest first. TLS picks the first that both sides
 /// support.
@@ -48,14 +46,6 @@ pub const MAX_STREAMS: u32 = 1024;
 /// few connections to distinguish.
 const CLIENT_CONNECTION_ID_BYTES: usize = 4;
 const TLS_1_3: &[&rustls::SupportedProtocolVersion] = &[&rustls::version::TLS13];
-
-/// A provider with X25519 as the only key exchange. With P-256 keys, this allows several times as
-/// many handshakes as the default curves.
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, and we pin X25519 anyway")]
-fn provider() -> Arc<CryptoProvider> {
-    use rustls::crypto::ring::{default_provider, kx_group};
-    Arc::new(CryptoProvider { kx_groups: vec![kx_group::X25519], ..default_provider() })
-}
 
 fn transport() -> TransportConfig {
     let mut transport = TransportConfig::default();
@@ -191,10 +181,8 @@ impl Endpoint {
         self.current.lock().0.clone()
     }
 
-    /// Uses a renewed certificate for new connections, and saves it in `dir`.
-    pub async fn renew(&self, certificate: Bytes, dir: &Path) -> Result<(), LinkError> {
-        let Credentials { authority, key, .. } = self.credentials();
-        let renewed = Credentials::new(authority, certificate, key)?;
+    /// Uses renewed credentials for new connections, and saves them in `dir`.
+    pub async fn renew(&self, renewed: Credentials, dir: &Path) -> Result<(), LinkError> {
         let dir = dir.to_owned();
         if renewed.expires_at() < jiff::Timestamp::now() {
             return Err(tls_error("the new certificate has expired already, so a clock is wrong"));

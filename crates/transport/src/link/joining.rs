@@ -12,17 +12,18 @@ use std::time::Duration;
 use anthill_protocol::config::settings::{Roster, Settings};
 use anthill_protocol::encoding::{codec, disk};
 use anthill_protocol::rpc::message::MAX_ANSWER_BYTES;
-use anthill_protocol::rpc::request::ApiError;
+use anthill_protocol::rpc::request::{ApiError, forbidden};
 use anthill_protocol::{Address, Name, RandomId, Role};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
 use bytes::Bytes;
+use quinn::ConnectionError;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::endpoint::Endpoint;
 use super::exchange;
-use crate::error::LinkError;
+use crate::error::{KEYS_REPLACED, LinkError};
 use crate::tls::authority::Authority;
 use crate::tls::credentials::{Credentials, Key};
 
@@ -130,6 +131,11 @@ impl JoinToken {
                         failures.push(why);
                     }
                     Ok(Err(refusal)) => return Err(refusal),
+                    Err(LinkError::Connection(ConnectionError::ApplicationClosed(close)))
+                        if close.error_code == KEYS_REPLACED =>
+                    {
+                        return forbidden(String::from_utf8_lossy(&close.reason));
+                    }
                     Err(error @ (LinkError::NoAnswer(_) | LinkError::Lookup { .. })) => {
                         failures.push(error.to_string());
                     }

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::LinkError;
 
-pub use crate::error::REVOKED;
+pub use crate::error::{KEYS_REPLACED, REVOKED};
 pub use crate::tls::authority::Authority;
 pub use crate::tls::credentials::Credentials;
 pub use acks::AckStream;

@@ -68,10 +68,27 @@ impl Authority {
         attempt: AttemptId,
         token: Option<&TokenRef>,
     ) -> Result<Bytes, LinkError> {
+        Ok(codec::encode(&self.enrol_attempt(attempt, token)?).into())
+    }
+
+    /// Like [`Self::attempt_credential`], for an attempt that began before this authority did, and
+    /// whose step daemons may therefore know only a former one.
+    pub fn older_attempt_credential(
+        &self,
+        attempt: AttemptId,
+        token: Option<&TokenRef>,
+    ) -> Result<Bytes, LinkError> {
+        Ok(codec::encode(&self.with_former(self.enrol_attempt(attempt, token)?)).into())
+    }
+
+    fn enrol_attempt(
+        &self,
+        attempt: AttemptId,
+        token: Option<&TokenRef>,
+    ) -> Result<Credentials, LinkError> {
         let name = attempt.to_string().replace('_', "t").replace('.', "a");
         let holder = (Role::Job, &name.parse().map_err(tls_error)?, Revision::default());
-        let credentials = self.enrol_with_name(holder, token.map(token_name), LIFETIME_SECONDS)?;
-        Ok(codec::encode(&credentials).into())
+        self.enrol_with_name(holder, token.map(token_name), LIFETIME_SECONDS)
     }
 }
 
@@ -151,6 +168,33 @@ mod tests {
             let (_called, taken) = tokio::join!(caller.connect(&address), accept);
             assert_eq!(taken.is_ok(), is_taken, "{attempt}");
         }
+    }
+
+    #[tokio::test]
+    async fn only_an_attempt_from_before_a_rotation_connects_with_the_old_authoritys_credential() {
+        let first = Authority::generate("cluster".parse().unwrap()).unwrap();
+        let third = first.successor().unwrap().successor().unwrap();
+        let attempt = "7.1".parse().unwrap();
+        let [old, bridging, new] = [
+            first.attempt_credential(attempt, None),
+            third.older_attempt_credential(attempt, None),
+            third.attempt_credential(attempt, None),
+        ]
+        .map(|credential| StepLink::new(&credential.unwrap()).unwrap());
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().into();
+        let connects = async |caller: &StepLink, daemon: &StepLink| {
+            let accept = async { daemon.accept(listener.accept().await.unwrap().0).await };
+            let (called, taken) = tokio::join!(caller.connect(&address), accept);
+            called.is_ok() && taken.is_ok()
+        };
+        assert!(connects(&bridging, &old).await && connects(&old, &bridging).await);
+        assert!(connects(&bridging, &new).await);
+        assert!(!connects(&old, &new).await && !connects(&new, &old).await);
+        // This caller trusts the daemon, so only the daemon's own check can reject it.
+        let mut forger: Credentials = (*old.credentials).clone();
+        forger.authority = third.certificate().clone();
+        assert!(!connects(&StepLink::new(&codec::encode(&forger)).unwrap(), &new).await);
     }
 
     #[tokio::test(start_paused = true)]

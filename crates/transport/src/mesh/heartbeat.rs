@@ -18,6 +18,7 @@ use super::live::RelayedHeartbeat;
 use super::{CallError, Envelope, MAX_CALL_BYTES, Mesh};
 use crate::error::LinkError;
 use crate::link;
+use crate::tls::leaf::LeafCertificate;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(300);
 /// A link is down when its heartbeat is this late.
@@ -228,8 +229,14 @@ impl Mesh {
         if (found.role, &found.machine) != (Role::Collector, peer) || !settings.admits(&found) {
             return Err(std::io::Error::other(format!("another machine is at {address}")).into());
         }
+        let certificate = LeafCertificate::of_peer(&link.2)?;
         let mut version = 0;
         loop {
+            if !certificate.is_trusted(&self.settings()) {
+                let why =
+                    format!("the certificate at {address} is from before the keys were replaced");
+                return Err(std::io::Error::other(why).into());
+            }
             let asked_at = Instant::now();
             let mut heartbeat = std::pin::pin!(request_heartbeat(&link.2, version));
             let heartbeat = match timeout(HEARTBEAT_TIMEOUT, &mut heartbeat).await {

@@ -66,6 +66,9 @@ pub enum Service {
     Api,
     /// Queries for the agents that are connected to the collector.
     Agents,
+    /// A request for the key of the cluster's new authority. It is never relayed, because the
+    /// collector that answers must see the caller's own certificate.
+    Authority,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -282,6 +285,9 @@ impl Mesh {
                     answer = answering => answer.map(Bytes::from),
                     _ = reply.stopped() => return,
                 }
+            }
+            Ok(Envelope::Call { to, service: Service::Authority, .. }) => {
+                Err(CallError::Unreachable(to))
             }
             Ok(Envelope::Call { to, service, body }) => {
                 self.call_through(&to, &to, service, body).await

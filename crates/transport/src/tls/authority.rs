@@ -14,17 +14,22 @@ use rcgen::{
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use serde::{Deserialize, Serialize};
 
-use super::credentials::{self, Credentials, Key};
+use super::credentials::{self, Credentials, FormerAuthority, Key};
 use crate::error::{LinkError, tls_error};
 
 const FILE: &str = "authority";
 const P256_POINT_BYTES: usize = 65;
+/// Each former authority adds a certificate to a collector's chain, and webpki limits its length.
+const MAX_FORMER_AUTHORITIES: usize = 4;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Authority {
     cluster: Name,
     certificate: Bytes,
     key: Key,
+    /// The authorities that this one has replaced, newest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    former: Vec<FormerAuthority>,
 }
 
 struct P256<'a>(&'a [u8]);
@@ -56,7 +61,34 @@ impl Authority {
         let key = Key::generate()?;
         let (params, pair) = issuer(&cluster, &key)?;
         let certificate = params.self_signed(&pair).map_err(tls_error)?.der().to_vec().into();
-        Ok(Self { cluster, certificate, key })
+        Ok(Self { cluster, certificate, key, former: Vec::new() })
+    }
+
+    /// Generates the authority that is to replace this one, and endorses it.
+    pub fn successor(&self) -> Result<Self, LinkError> {
+        let next = Self::generate(self.cluster.clone())?;
+        let (mut params, pair) = issuer(&next.cluster, &next.key)?;
+        // The successor will in turn endorse another authority.
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let endorsement = self.sign(&params, pair.public_key_raw())?.to_vec().into();
+        let own = FormerAuthority { certificate: self.certificate.clone(), endorsement };
+        let former = [own].into_iter().chain(self.former.clone()).take(MAX_FORMER_AUTHORITIES);
+        Ok(Self { former: former.collect(), ..next })
+    }
+
+    pub fn succeeds(&self, other: &Self) -> bool {
+        self.former.first().is_some_and(|former| former.certificate == other.certificate)
+    }
+
+    pub fn certificate(&self) -> &Bytes {
+        &self.certificate
+    }
+
+    /// Whether this is the authority of `certificate`, as a signature with its key proves.
+    pub fn has_key_of(&self, certificate: &Bytes) -> bool {
+        let sample = self.enrol((Role::Guest, &self.cluster, Revision::default()), 60);
+        self.certificate == certificate
+            && sample.is_ok_and(|sample| credentials::chains_to(&sample.chain(), certificate))
     }
 
     pub fn load(dir: &Path) -> disk::Result<Self> {
@@ -148,13 +180,35 @@ impl Authority {
         Ok(certificate.map_err(tls_error)?.into())
     }
 
+    /// Lets `credentials` also connect with peers that know only a former authority.
+    pub(crate) fn with_former(&self, mut credentials: Credentials) -> Credentials {
+        credentials.former.clone_from(&self.former);
+        credentials
+    }
+
+    /// Issues a collector a new certificate for the key that it has.
+    pub fn reissue(
+        &self,
+        old: &Credentials,
+        lifetime_seconds: u64,
+    ) -> Result<Credentials, LinkError> {
+        let certificate = self.certify(&old.identity, &old.public_key()?, lifetime_seconds)?;
+        Ok(self.with_former(old.with_certificate(self.certificate.clone(), certificate)?))
+    }
+
+    /// Whether a collector's credentials name the same authorities as [`Self::reissue`] would.
+    pub fn has_issued(&self, credentials: &Credentials) -> bool {
+        credentials.authority == self.certificate && credentials.former == self.former
+    }
+
     /// Generates a new key and issues credentials for it.
     pub fn enrol(
         &self,
         holder: (Role, &Name, Revision),
         lifetime_seconds: u64,
     ) -> Result<Credentials, LinkError> {
-        self.enrol_with_name(holder, None, lifetime_seconds)
+        let credentials = self.enrol_with_name(holder, None, lifetime_seconds)?;
+        Ok(if holder.0 == Role::Collector { self.with_former(credentials) } else { credentials })
     }
 
     /// Issues credentials whose certificate has `extra_name` after the names that state its

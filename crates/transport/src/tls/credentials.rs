@@ -8,6 +8,7 @@
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anthill_protocol::encoding::disk;
 use anthill_protocol::{Identity, Name, Revision, Role};
@@ -16,12 +17,21 @@ use jiff::Timestamp;
 use rcgen::KeyPair;
 use ring::hmac;
 use rustls::RootCertStore;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{LinkError, tls_error};
 
 const FILE: &str = "credentials";
+
+/// A provider with X25519 as the only key exchange. With P-256 keys, this allows several times as
+/// many handshakes as the default curves.
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, and we pin X25519 anyway")]
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    use rustls::crypto::ring::{default_provider, kx_group};
+    Arc::new(CryptoProvider { kx_groups: vec![kx_group::X25519], ..default_provider() })
+}
 
 pub(crate) fn collector_server_name(cluster: &Name) -> String {
     format!("collector.{cluster}.anthill")
@@ -58,6 +68,34 @@ pub(crate) fn read_names(certificate: &CertificateDer) -> Option<(Identity, Rang
     Some((identity, issued.parse().ok()?..expires.parse().ok()?))
 }
 
+/// Whether `authority` issued the first certificate of `chain`, itself or through the others.
+/// Expiry is ignored, since a connection may outlive its certificate.
+pub(super) fn chains_to(chain: &[CertificateDer], authority: &[u8]) -> bool {
+    let verify = || {
+        let (leaf, intermediates) = chain.split_first()?;
+        let (_, validity) = read_names(leaf)?;
+        let at = UnixTime::since_unix_epoch(Duration::from_secs(validity.start.try_into().ok()?));
+        let authority = CertificateDer::from(authority);
+        let anchors = [webpki::anchor_from_trusted_cert(&authority).ok()?];
+        let algorithms = provider().signature_verification_algorithms.all;
+        let usage = webpki::KeyUsage::client_auth();
+        let leaf = webpki::EndEntityCert::try_from(leaf).ok()?;
+        let path =
+            leaf.verify_for_usage(algorithms, &anchors, intermediates, at, usage, None, None);
+        Some(path.is_ok())
+    };
+    verify() == Some(true)
+}
+
+/// An authority that has been replaced. Its key is not kept.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct FormerAuthority {
+    pub(super) certificate: Bytes,
+    /// A certificate that this authority issued for its successor's key. It lets a peer that
+    /// trusts only this authority accept the successor's certificates.
+    pub(super) endorsement: Bytes,
+}
+
 /// A private P-256 key, as PKCS #8.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Key(Bytes);
@@ -88,7 +126,12 @@ impl Key {
 }
 
 #[derive(Serialize, Deserialize)]
-struct StoredCredentials(Bytes, Bytes, Key);
+struct StoredCredentials(
+    Bytes,
+    Bytes,
+    Key,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")] Vec<FormerAuthority>,
+);
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(into = "StoredCredentials", try_from = "StoredCredentials")]
@@ -98,11 +141,13 @@ pub struct Credentials {
     pub(crate) authority: Bytes,
     certificate: Bytes,
     pub(crate) key: Key,
+    /// The earlier authorities whose certificates TLS accepts too, newest first.
+    pub(super) former: Vec<FormerAuthority>,
 }
 
 impl From<Credentials> for StoredCredentials {
-    fn from(Credentials { authority, certificate, key, .. }: Credentials) -> Self {
-        Self(authority, certificate, key)
+    fn from(Credentials { authority, certificate, key, former, .. }: Credentials) -> Self {
+        Self(authority, certificate, key, former)
     }
 }
 
@@ -110,9 +155,9 @@ impl TryFrom<StoredCredentials> for Credentials {
     type Error = LinkError;
 
     fn try_from(
-        StoredCredentials(authority, certificate, key): StoredCredentials,
+        StoredCredentials(authority, certificate, key, former): StoredCredentials,
     ) -> Result<Self, LinkError> {
-        Self::new(authority, certificate, key)
+        Ok(Self { former, ..Self::new(authority, certificate, key)? })
     }
 }
 
@@ -120,7 +165,26 @@ impl Credentials {
     pub(crate) fn new(authority: Bytes, certificate: Bytes, key: Key) -> Result<Self, LinkError> {
         let (identity, validity) =
             read_names(&certificate[..].into()).ok_or(LinkError::UnknownPeer)?;
-        Ok(Self { identity, validity, authority, certificate, key })
+        Ok(Self { identity, validity, authority, certificate, key, former: Vec::new() })
+    }
+
+    /// Returns credentials for the same key that trust only `authority`, which must have issued
+    /// `certificate`.
+    pub fn with_certificate(
+        &self,
+        authority: Bytes,
+        certificate: Bytes,
+    ) -> Result<Self, LinkError> {
+        let renewed = Self::new(authority, certificate, self.key.clone())?;
+        if !chains_to(&renewed.chain(), &renewed.authority) {
+            return Err(tls_error("the new certificate is from another authority"));
+        }
+        Ok(renewed)
+    }
+
+    /// The certificate of the authority that issued these credentials.
+    pub fn authority(&self) -> &Bytes {
+        &self.authority
     }
 
     /// Loads a daemon's credentials from its data directory. Returns `None` if it has not been
@@ -152,12 +216,16 @@ impl Credentials {
 
     pub(crate) fn roots(&self) -> Result<Arc<RootCertStore>, LinkError> {
         let mut roots = RootCertStore::empty();
-        roots.add(self.authority[..].into()).map_err(tls_error)?;
+        let former = self.former.iter().map(|former| &former.certificate);
+        for certificate in former.chain([&self.authority]) {
+            roots.add(certificate[..].into()).map_err(tls_error)?;
+        }
         Ok(Arc::new(roots))
     }
 
     pub(crate) fn chain(&self) -> Vec<CertificateDer<'static>> {
-        vec![self.certificate.to_vec().into()]
+        let endorsements = self.former.iter().map(|former| &former.endorsement);
+        [&self.certificate].into_iter().chain(endorsements).map(|der| der.to_vec().into()).collect()
     }
 
     pub(crate) fn private_key(&self) -> PrivateKeyDer<'static> {
