@@ -24,7 +24,12 @@ fn new_certificate(cluster: &Cluster) -> CertificateDer<'static> {
 
 /// Sends a request over HTTPS, trusting only the given certificate, and returns the whole response.
 #[expect(deprecated, reason = "ring is what the product uses")]
-fn https(address: &str, trusted: &CertificateDer<'static>, request: &str, header: &str) -> String {
+pub(crate) fn https(
+    address: &str,
+    trusted: &CertificateDer<'static>,
+    request: &str,
+    header: &str,
+) -> String {
     let mut roots = RootCertStore::empty();
     roots.add(trusted.clone()).unwrap();
     let config =

@@ -24,6 +24,7 @@ mod foreground;
 mod frameworks;
 mod https_and_proxies;
 mod job_isolation;
+mod key_rotation;
 mod lammps;
 mod large_arrays;
 mod limits;
