@@ -1,8 +1,9 @@
 //! The records of steps, their limits and signals, and entering a running job.
 
 use anthill_test_support::harness::{
-    Cluster, WORKLOAD, eventually, is_alive, kill_and_wait, number, succeeded, text,
+    Cluster, WORKLOAD, eventually, is_alive, kill_and_wait, number, signal, succeeded, text,
 };
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 /// Each step's name, state and exit code.
@@ -129,6 +130,11 @@ fn steps_outlive_the_jobs_supervisor() {
     eventually("the second step's start is sent", || {
         cluster.read("cluster/node-1/daemon.log").contains("progress=3 result=Ok(Ok(()))")
     });
+    let agent = cluster.pid("nodes");
+    signal(agent, Signal::SIGSTOP);
+    let silent = cluster.job(&id);
+    signal(agent, Signal::SIGCONT);
+    assert_eq!(results(&silent), json!([["bad", "failed", 3], ["long", "unreachable", null]]));
     kill_and_wait(cluster.pid_in("supervisor"));
 
     let job = cluster.finished(&id);

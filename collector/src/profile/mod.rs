@@ -162,7 +162,11 @@ impl Profiles {
         });
         let mut view =
             analysis::analyse(&record, view, summary, recording, (&mut attempt_profiles, notes));
-        let sent = self.records.steps_before_loss(&record, &attempt_profiles).await?;
+        let sent = if are_steps_missing {
+            self.records.checkpointed_steps(&record, &attempt_profiles).await?
+        } else {
+            None
+        };
         if let Some(steps) = sent.or_else(|| JobSteps::combine(&record, &attempt_profiles)) {
             analysis::add_steps(&mut view, steps);
         }

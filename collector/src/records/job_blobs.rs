@@ -3,10 +3,10 @@
 
 use anthill_protocol::api::import::ImportedMetrics;
 use anthill_protocol::api::steps::JobSteps;
-use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::attempt_profile::AttemptProfile;
 use anthill_protocol::job::record::Origin;
 use anthill_protocol::job::steps::StepLog;
+use anthill_protocol::job::{JobRecord, JobState};
 use anthill_protocol::{AttemptId, JobId, Name};
 use anthill_transport::blocking::run_blocking;
 use jiff::Timestamp;
@@ -112,19 +112,30 @@ impl Records {
             && self.replicate(vec![JobBlob::entry(attempt.job, kind, rank, steps)]).await
     }
 
-    /// The steps that the job's first node had sent, if that node was lost. `others` has the attempt
-    /// profiles of the job's other nodes.
-    pub async fn steps_before_loss(
+    /// The steps that the job's first node last sent, for when that node is lost or does not answer.
+    /// `others` has the attempt profiles of the job's other nodes.
+    pub async fn checkpointed_steps(
         &self,
         job: &JobRecord,
         others: &[(Name, AttemptProfile)],
     ) -> Result<Option<JobSteps>> {
-        let outcome = job.shares.first().and_then(|share| share.outcome.as_ref());
-        if !outcome.is_some_and(|outcome| outcome.is_lost()) {
-            return Ok(None);
-        }
         let mut found = self.blobs(job.id, vec![BlobKind::Steps(job.attempt)], true).await?;
-        Ok(found.pop().and_then(|(_, steps)| JobSteps::from_checkpoint(job, steps, others)))
+        let Some((first, (_, steps))) = job.shares.first().zip(found.pop()) else {
+            return Ok(None);
+        };
+        if first.outcome.is_some() {
+            return Ok(JobSteps::from_checkpoint(job, steps, others));
+        }
+        // The node may yet return, so its running steps have not failed.
+        let mut profiles =
+            vec![(first.node.clone(), AttemptProfile { steps, ..Default::default() })];
+        profiles.extend(others.iter().filter(|(node, _)| *node != first.node).cloned());
+        Ok(JobSteps::combine(job, &profiles).map(|mut sent| {
+            for step in sent.steps.iter_mut().filter(|step| !step.state.is_finished()) {
+                step.state = JobState::Unreachable;
+            }
+            JobSteps { are_missing: true, ..sent }
+        }))
     }
 
     pub async fn imported(&self, jobs: Vec<(Origin, Timestamp)>) -> Result<Vec<Option<JobId>>> {

@@ -64,7 +64,7 @@ impl Api {
         let mut profiles = live.attempt_profiles;
         profiles.extend(self.history.attempt_profiles(job, nodes).await?);
         if live.are_steps_missing {
-            let sent = self.history.steps_before_loss(job, &profiles).await?;
+            let sent = self.history.checkpointed_steps(job, &profiles).await?;
             return Ok(Some(sent.unwrap_or_else(|| JobSteps::missing(job.id))));
         }
         Ok(JobSteps::combine(job, &profiles))

@@ -4,6 +4,7 @@ use anthill_protocol::config::budget::{BudgetView, format_cpu_hours};
 use anthill_protocol::rpc::request::Request;
 use askama::Template;
 use axum::Extension;
+use jiff::Timestamp;
 
 use super::{Frame, PageResult, render};
 use crate::server::state::Session;
@@ -11,18 +12,26 @@ use crate::server::state::Session;
 /// A budget, with its figures as they are shown.
 struct BudgetRow {
     view: BudgetView,
-    /// The budget, what is spent, what is committed, and the balance.
-    hours: [String; 4],
+    /// The budget, what is spent, what is committed, and the balance, each with its label.
+    hours: [(&'static str, String); 4],
     /// The fraction of the budget that is spent or committed.
     taken: f64,
+    is_used_up: bool,
 }
 
 impl From<BudgetView> for BudgetRow {
     fn from(view: BudgetView) -> Self {
         let total = view.budget.cpu_hours;
-        let hours = [total, view.spent_cpu_hours, view.committed_cpu_hours, view.balance_cpu_hours];
+        let hours = [
+            ("CPU-hours", total),
+            ("Spent", view.spent_cpu_hours),
+            ("Committed", view.committed_cpu_hours),
+            ("Balance", view.balance_cpu_hours),
+        ];
+        let hours = hours.map(|(label, hours)| (label, format_cpu_hours(hours)));
         let taken = if total > 0.0 { 1.0 - view.balance_cpu_hours / total } else { 1.0 };
-        Self { view, hours: hours.map(format_cpu_hours), taken }
+        let is_used_up = view.runs_out_at.is_some_and(|at| at <= Timestamp::now());
+        Self { view, hours, taken, is_used_up }
     }
 }
 
