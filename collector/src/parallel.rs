@@ -3,12 +3,17 @@
 //! Each request has its own threads. In a shared pool, a long or stalled disk read would delay
 //! every other query.
 
+use std::sync::LazyLock;
 use std::thread;
 
 /// The most threads that one request uses. More would gain little, and would take CPUs from ingest.
 pub(crate) const MAX_THREADS: usize = 4;
 /// The fewest items for which a thread is started. Fewer would not repay the cost of starting it.
 const MIN_ITEMS_PER_THREAD: usize = 8;
+
+/// The number of CPUs. Finding it reads several of the cgroup's files, so that is done only once.
+static CPUS: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
 
 /// Applies `work` to each item in parallel, and concatenates the results in order. This blocks.
 pub(crate) fn flat_map<Item: Sync, Out: Send, Error: Send>(
@@ -32,10 +37,7 @@ fn on_threads<Item: Sync, Out: Send, Error: Send>(
     work: impl Fn(&Item) -> Result<Vec<Out>, Error> + Sync,
 ) -> Result<Vec<Out>, Error> {
     let of_part = |part: &[Item]| part.iter().map(&work).collect::<Result<Vec<_>, _>>();
-    let threads = match useful_threads {
-        0 | 1 => 1,
-        most => thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS).min(most),
-    };
+    let threads = useful_threads.clamp(1, MAX_THREADS).min(*CPUS);
     let mut parts = items.chunks(items.len().div_ceil(threads).max(1));
     let own = parts.next().unwrap_or_default();
     thread::scope(|scope| {

@@ -8,6 +8,7 @@ use std::io;
 
 use anthill_protocol::encoding::codec;
 use anthill_protocol::encoding::cursor::Cursor;
+use anthill_protocol::telemetry::metric::SeriesKey;
 use anthill_protocol::telemetry::packed_key::PackedKey;
 use bytes::Bytes;
 use serde::Serialize;
@@ -57,8 +58,26 @@ fn malformed() -> io::Error {
     io::Error::other("a block's columns are malformed")
 }
 
+/// For each column of a block with these keys, whether to decode it.
+fn wanted_columns(keys: &[PackedKey], wanted: impl Fn(&PackedKey) -> bool) -> Vec<bool> {
+    [true; UNNAMED_COLUMNS].into_iter().chain(keys.iter().map(wanted)).collect()
+}
+
+fn unpack_wanted(keys: &[PackedKey], is_wanted: &[bool]) -> Option<Vec<SeriesKey>> {
+    let wanted =
+        keys.iter().zip(&is_wanted[UNNAMED_COLUMNS..]).filter(|(_, is_wanted)| **is_wanted);
+    wanted.map(|(key, _)| key.unpack().ok()).collect()
+}
+
 impl<'a> Block<'a> {
     fn read(cursor: &mut Cursor<'a>) -> Option<Self> {
+        Self::read_with(cursor, |cursor| cursor.list(PackedKey::read))
+    }
+
+    fn read_with(
+        cursor: &mut Cursor<'a>,
+        read_keys: impl FnOnce(&mut Cursor<'a>) -> Option<Vec<PackedKey<'a>>>,
+    ) -> Option<Self> {
         let of_column = |entry: &mut Cursor| Some((entry.number()?, entry.list(Cursor::number)?));
         let decimals = |entry: &mut Cursor| {
             let column = entry.number()?;
@@ -68,7 +87,7 @@ impl<'a> Block<'a> {
         let has_decimals = Cursor(cursor.0).fields(7).is_some();
         cursor.fields(if has_decimals { 7 } else { 6 })?;
         Some(Self {
-            keys: cursor.list(PackedKey::read)?,
+            keys: read_keys(cursor)?,
             rows: cursor.number()?,
             runs: cursor.map(of_column)?.into_iter().collect(),
             firsts: cursor.list(Cursor::number)?,
@@ -134,9 +153,7 @@ impl<'a> Block<'a> {
 
     /// Decodes the index and deltas of each unnamed or wanted column. A constant column has no
     /// deltas.
-    fn deltas(&self, wanted: impl Fn(&PackedKey) -> bool) -> Option<Vec<(usize, Vec<i64>)>> {
-        let named = self.keys.iter().map(wanted);
-        let is_wanted = Vec::from_iter([true; UNNAMED_COLUMNS].into_iter().chain(named));
+    fn deltas(&self, is_wanted: &[bool]) -> Option<Vec<(usize, Vec<i64>)>> {
         if [self.firsts.len(), self.divisors.len()] != [is_wanted.len(); 2] {
             return None;
         }
@@ -185,18 +202,16 @@ impl<'a> Block<'a> {
         Some(values)
     }
 
-    fn columns(&self, wanted: impl Fn(&PackedKey) -> bool) -> Option<Columns> {
-        let all = self.deltas(wanted)?.into_iter();
-        let mut all = all.map(|(column, deltas)| Some((column, self.values(column, &deltas)?)));
+    /// Decodes the wanted columns, whose keys are `keys`.
+    fn columns(&self, is_wanted: &[bool], keys: Vec<SeriesKey>) -> Option<Columns> {
+        let all = self.deltas(is_wanted)?.into_iter();
+        let mut all = all.map(|(column, deltas)| self.values(column, &deltas));
         let mut unnamed =
-            || Some(all.next()??.1.into_iter().map(Option::unwrap_or_default).collect());
+            || Some(all.next()??.into_iter().map(Option::unwrap_or_default).collect());
         let seconds = unnamed().filter(|all: &Vec<_>| all.is_sorted())?;
         let clocks_ms = unnamed()?;
-        let named = |(column, values): (usize, _)| {
-            Some((self.keys[column - UNNAMED_COLUMNS].unpack().ok()?, values))
-        };
-        let series = all.map(|column| named(column?)).collect::<Option<_>>()?;
-        Some(Columns { seconds, clocks_ms, series })
+        let series = keys.into_iter().zip(all).map(|(key, values)| Some((key, values?)));
+        Some(Columns { seconds, clocks_ms, series: series.collect::<Option<_>>()? })
     }
 }
 
@@ -231,7 +246,9 @@ pub(crate) fn select_series(
     let whole = Block::read(&mut Cursor(bytes)).ok_or_else(malformed)?;
     let mut part = Block { rows: whole.rows, ..Block::default() };
     let mut changing = Vec::new();
-    for (column, deltas) in whole.deltas(wanted).ok_or_else(malformed)? {
+    for (column, deltas) in
+        whole.deltas(&wanted_columns(&whole.keys, wanted)).ok_or_else(malformed)?
+    {
         part.keys
             .extend(column.checked_sub(UNNAMED_COLUMNS).map(|named| whole.keys[named].clone()));
         part.runs.extend(whole.runs.get(&column).map(|runs| (part.firsts.len(), runs.clone())));
@@ -244,12 +261,60 @@ pub(crate) fn select_series(
 }
 
 pub(crate) fn decode(bytes: &[u8], wanted: impl Fn(&PackedKey) -> bool) -> io::Result<Columns> {
-    Block::read(&mut Cursor(bytes)).and_then(|block| block.columns(wanted)).ok_or_else(malformed)
+    let columns = Block::read(&mut Cursor(bytes)).and_then(|block| {
+        let is_wanted = wanted_columns(&block.keys, wanted);
+        block.columns(&is_wanted, unpack_wanted(&block.keys, &is_wanted)?)
+    });
+    columns.ok_or_else(malformed)
+}
+
+/// Decodes the same few series from one block after another. Reading a block's hundreds of keys
+/// takes longer than decoding a few columns, and most blocks have the same keys as the one before.
+#[derive(Default)]
+pub(crate) struct Decoder {
+    /// The last block's list of keys, as the block has it.
+    encoded_keys: Option<Vec<u8>>,
+    is_wanted: Vec<bool>,
+    wanted_keys: Vec<SeriesKey>,
+}
+
+impl Decoder {
+    /// Like [`decode`]. `wanted` must accept the same keys in every call.
+    pub(crate) fn decode(
+        &mut self,
+        bytes: &[u8],
+        wanted: impl Fn(&PackedKey) -> bool,
+    ) -> io::Result<Columns> {
+        let block = Block::read_with(&mut Cursor(bytes), |cursor| {
+            self.pass_keys(cursor, wanted).map(|()| Vec::new())
+        });
+        let columns = block.and_then(|it| it.columns(&self.is_wanted, self.wanted_keys.clone()));
+        columns.ok_or_else(malformed)
+    }
+
+    /// Moves past a block's keys, and chooses among them unless they are those of the last block.
+    fn pass_keys(
+        &mut self,
+        cursor: &mut Cursor,
+        wanted: impl Fn(&PackedKey) -> bool,
+    ) -> Option<()> {
+        let start = cursor.0;
+        if let Some(rest) = self.encoded_keys.as_deref().and_then(|last| start.strip_prefix(last)) {
+            cursor.0 = rest;
+            return Some(());
+        }
+        let keys = cursor.list(PackedKey::read)?;
+        let is_wanted = wanted_columns(&keys, wanted);
+        let wanted_keys = unpack_wanted(&keys, &is_wanted)?;
+        let encoded_keys = Some(start[..start.len() - cursor.0.len()].to_vec());
+        *self = Self { encoded_keys, is_wanted, wanted_keys };
+        Some(())
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use anthill_protocol::telemetry::metric::{CORE_USED, SeriesKey};
+    use anthill_protocol::telemetry::metric::CORE_USED;
     use proptest::prelude::*;
 
     use super::*;
@@ -357,6 +422,18 @@ mod tests {
     }
 
     #[test]
+    fn a_decoder_follows_the_keys_as_they_change_from_block_to_block() {
+        let wanted = |key: &PackedKey| key.unpack().unwrap().label("cpu") != Some("1");
+        let mut decoder = Decoder::default();
+        for (series, rows) in [(3, 20), (3, 30), (5, 30), (1, 30), (3, 20)] {
+            let mut expected = table(&related(rows)[..series]);
+            let block = encode(table(&related(rows)[..series]), Purpose::Storage);
+            expected.series.retain(|(key, _)| key.label("cpu") != Some("1"));
+            assert_eq!(decoder.decode(&block, wanted).unwrap(), expected);
+        }
+    }
+
+    #[test]
     fn seconds_out_of_order_are_refused() {
         let columns = Columns { seconds: vec![100, 5000, 101], ..table(&[vec![Some(1); 3]]) };
         assert!(decode(&encode(columns, Purpose::Storage), |_| true).is_err());
@@ -372,6 +449,9 @@ mod tests {
         let decimals = encode(floats(&[inexact.to_vec()]), Purpose::DecimalStorage).to_vec();
         let blocks = [&blocks[..], &[decimals]].concat();
         anthill_fuzz::fuzz(&blocks, |bytes| {
+            let mut decoder = Decoder::default();
+            decoder.decode(&blocks[0], |_| true).unwrap();
+            assert_eq!(decoder.decode(bytes, |_| true).ok(), decode(bytes, |_| true).ok());
             select_series(bytes, |_| true).is_ok() & decode(bytes, |_| true).is_ok()
         });
     }

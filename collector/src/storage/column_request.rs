@@ -12,13 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use super::copies::{self, ChunkCopy, Copies};
 use super::decoded_block::{
-    BlockId, BlockKind, Blocks, ColumnDecoder, ColumnFilter, DecodedBlock, Place,
+    BlockId, BlockKind, Blocks, ColumnDecoder, ColumnFilter, DecodedBlock, Encoded, Place,
 };
 use super::overviews::{self, Coverage, shard_of};
 use super::segment::{Block, Extent, Resolution};
 use super::store::Store;
-use crate::encoding::block;
-use crate::encoding::columns::Columns;
 use crate::error::{HistoryError, Result};
 use crate::parallel;
 
@@ -55,7 +53,6 @@ type NodeWithHeads<'a> = (&'a NodeRequest, Copies);
 struct Reader<'a> {
     store: &'a Store,
     request: &'a ColumnRequest,
-    decoder: ColumnDecoder<'a>,
     filter_hash: Option<u64>,
     deadline: Instant,
     bytes: AtomicUsize,
@@ -71,7 +68,6 @@ impl ColumnRequest {
             let reader = Reader {
                 store,
                 request: self,
-                decoder: ColumnDecoder::new(&self.filter),
                 filter_hash: self.is_cached.then(|| store.block_cache.begin(&self.filter)),
                 deadline,
                 bytes: AtomicUsize::new(0),
@@ -134,9 +130,10 @@ impl Reader<'_> {
         let names = Vec::from_iter(nodes.iter().map(|(one, _)| &one.node));
         let mut found = Vec::from_iter(nodes.iter().map(|(_, heads)| heads.clone()));
         self.store.samples.add_sealed_copies(numbers, &names, span, &mut found)?;
+        let mut decoder = ColumnDecoder::new(&self.request.filter);
         let mut all = vec![DecodedBlocks::new(); nodes.len()];
         for (&day, &version) in coverage.versions.range(overviews::days(span)) {
-            match self.read_overviews(day, version, &names, &mut all) {
+            match self.read_overviews(&mut decoder, day, version, &names, &mut all) {
                 Err(HistoryError::File(error)) if error.is_corruption() => {
                     self.is_outdated.store(true, Relaxed);
                     self.store.discard_overviews(day, &error)?;
@@ -151,7 +148,7 @@ impl Reader<'_> {
             blocks.extend(copies::read_longest(
                 found,
                 |extent| is_longer(id_of(extent), extent.frames),
-                |extent, copy| Ok(self.read_copy(extent, copy)?.first().cloned()),
+                |extent, copy| Ok(self.read_copy(&mut decoder, extent, copy)?.first().cloned()),
             )?);
         }
         Ok(all)
@@ -159,6 +156,7 @@ impl Reader<'_> {
 
     fn read_overviews(
         &self,
+        decoder: &mut ColumnDecoder,
         day: u64,
         version: u64,
         nodes: &[&Name],
@@ -167,7 +165,7 @@ impl Reader<'_> {
         let mut opened = None;
         for (&node, blocks) in nodes.iter().zip(all) {
             let place = Place::Overview { day, version, node: node.clone() };
-            blocks.extend_from_slice(&self.cached(place, BlockKind::Overview, || {
+            blocks.extend_from_slice(&self.cached(decoder, place, BlockKind::Overview, || {
                 let file = match &mut opened {
                     Some(file) => file,
                     None => opened.insert(self.store.overviews.file(day, shard_of(node))?),
@@ -178,20 +176,23 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn read_copy(&self, extent: Extent, copy: ChunkCopy) -> Result<Blocks> {
+    fn read_copy(
+        &self,
+        decoder: &mut ColumnDecoder,
+        extent: Extent,
+        copy: ChunkCopy,
+    ) -> Result<Blocks> {
         let resolution = extent.resolution;
         let (kind, _) = id_of(&extent);
         match copy {
             ChunkCopy::Head(frames) => {
                 self.check_time()?;
-                let decoded = self
-                    .decoder
-                    .decode(kind, &extent, |wanted| Columns::from_frames(&frames, wanted).ok());
+                let decoded = decoder.decode(kind, &extent, Encoded::Frames(&frames));
                 self.counted(decoded.into_iter().map(Arc::new).collect())
             }
             ChunkCopy::Sealed(at) => {
                 let place = Place::Segment { resolution, number: at.0, offset: at.1.start };
-                self.cached(place, kind, || {
+                self.cached(decoder, place, kind, || {
                     let bytes = self.store.samples.segments(resolution).read(&at)?;
                     Ok(bytes.map(|bytes| vec![(extent, bytes)]))
                 })
@@ -202,6 +203,7 @@ impl Reader<'_> {
     /// The decoded blocks of a place. `read` returns `None` if the place no longer exists.
     fn cached(
         &self,
+        decoder: &mut ColumnDecoder,
         place: Place,
         kind: BlockKind,
         read: impl FnOnce() -> Result<Option<Vec<Block>>>,
@@ -215,9 +217,9 @@ impl Reader<'_> {
             self.is_outdated.store(true, Relaxed);
             return Ok(Blocks::default());
         };
-        let decoded = stored.iter().filter_map(|(extent, bytes)| {
-            self.decoder.decode(kind, extent, |wanted| block::decode(bytes, wanted).ok())
-        });
+        let decoded = stored
+            .iter()
+            .filter_map(|(extent, bytes)| decoder.decode(kind, extent, Encoded::Block(bytes)));
         let blocks: Blocks = decoded.map(Arc::new).collect();
         if let Some(key) = key {
             self.store.block_cache.insert(key, blocks.clone());

@@ -8,15 +8,17 @@ use std::time::{Duration, Instant};
 
 use anthill_formats::prometheus::write;
 use anthill_protocol::Name;
+use anthill_protocol::telemetry::chunk_buffer::ChunkBuffer;
 use anthill_protocol::telemetry::metric::{self, MetricKind, SeriesKey};
 use anthill_protocol::telemetry::packed_key::PackedKey;
 use anthill_protocol::telemetry::sample::ChunkId;
 use anthill_protocol::telemetry::tally::Reading;
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use super::rollup_columns::{BUCKET_SECONDS, each_series, is_sample_count, sample_counts};
 use super::segment::{Extent, Resolution};
+use crate::encoding::block;
 use crate::encoding::columns::Columns;
 
 const CACHE_BYTES: usize = 256 << 20;
@@ -101,7 +103,8 @@ impl RowTimes {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Column {
-    pub(crate) key: SeriesKey,
+    /// Shared with the neighbouring blocks, so that joining them compares only pointers.
+    pub(crate) key: Arc<SeriesKey>,
     /// A value for each row, or one value for all of them. NaN means that the row has none. In a
     /// rollup, a counter's value is its increase.
     pub(crate) values: Vec<f64>,
@@ -110,7 +113,7 @@ pub(crate) struct Column {
 }
 
 impl Column {
-    fn new(key: SeriesKey, mut values: Vec<f64>) -> Self {
+    fn new(key: Arc<SeriesKey>, mut values: Vec<f64>) -> Self {
         if values.windows(2).all(|pair| pair[0] == pair[1]) {
             values = Vec::from_iter(values.first().copied());
         }
@@ -142,21 +145,23 @@ impl DecodedBlock {
     }
 }
 
-/// A [`ColumnFilter`] that is ready to be applied to many blocks.
-pub(crate) struct ColumnDecoder<'a> {
+/// The samples of a block, in one of the forms in which a collector keeps them.
+pub(crate) enum Encoded<'a> {
+    Frames(&'a ChunkBuffer),
+    Block(&'a [u8]),
+}
+
+/// A series' key, and its value in each row.
+type KeyedValues = (SeriesKey, Vec<f64>);
+
+/// A [`ColumnFilter`] that is ready to be applied to many keys.
+struct KeyFilter<'a> {
     filter: &'a ColumnFilter,
     /// The stored names of the metrics, by which most keys are skipped without being unpacked.
     stored_names: Option<BTreeSet<String>>,
 }
 
-impl<'a> ColumnDecoder<'a> {
-    pub(crate) fn new(filter: &'a ColumnFilter) -> Self {
-        let stored = |names: &BTreeSet<String>| {
-            names.iter().flat_map(|name| write::stored_names(name)).collect()
-        };
-        Self { filter, stored_names: filter.names.as_ref().map(stored) }
-    }
-
+impl KeyFilter<'_> {
     fn wanted(&self, key: &PackedKey) -> Option<SeriesKey> {
         if self.stored_names.as_ref().is_some_and(|names| !names.contains(&*key.metric))
             || key.metric == metric::SAMPLES.name && !key.unpack().ok()?.is_external()
@@ -170,68 +175,111 @@ impl<'a> ColumnDecoder<'a> {
                 && names.iter().all(|all| write::name(key).is_some_and(|name| all.contains(&name)))
         })
     }
+}
 
-    /// Returns `None` if the block is unreadable. `decode` returns the columns that its argument
-    /// accepts.
+/// Decodes the columns that a filter selects, from one block after another.
+pub(crate) struct ColumnDecoder<'a> {
+    keys: KeyFilter<'a>,
+    /// One decoder for each [`BlockKind`].
+    decoders: [block::Decoder; 3],
+    /// The keys of the last block's columns.
+    last_keys: Vec<Arc<SeriesKey>>,
+}
+
+impl<'a> ColumnDecoder<'a> {
+    pub(crate) fn new(filter: &'a ColumnFilter) -> Self {
+        let stored = |names: &BTreeSet<String>| {
+            names.iter().flat_map(|name| write::stored_names(name)).collect()
+        };
+        let keys = KeyFilter { filter, stored_names: filter.names.as_ref().map(stored) };
+        Self { keys, decoders: Default::default(), last_keys: Vec::new() }
+    }
+
+    /// Returns `None` if the block is unreadable.
     pub(crate) fn decode(
-        &self,
+        &mut self,
         kind: BlockKind,
         extent: &Extent,
-        decode: impl FnOnce(&dyn Fn(&PackedKey) -> bool) -> Option<Columns>,
+        encoded: Encoded,
     ) -> Option<DecodedBlock> {
-        let keys = RefCell::new(Vec::new());
-        let decoded = decode(&|packed| match self.wanted(packed) {
-            Some(key) if self.filter.are_keys_enough => {
-                keys.borrow_mut().push(key);
+        let ColumnFilter { figure, are_keys_enough, .. } = *self.keys.filter;
+        let listed = RefCell::new(Vec::new());
+        let wanted = |packed: &PackedKey| match self.keys.wanted(packed) {
+            Some(key) if are_keys_enough => {
+                listed.borrow_mut().push(key);
                 false
             }
             Some(_) => true,
             None => kind == BlockKind::Rollup && is_sample_count(packed),
-        })?;
+        };
+        let decoded = match encoded {
+            Encoded::Frames(frames) => Columns::from_frames(frames, wanted).ok()?,
+            // The keys are listed as `wanted` sees them, so it must see those of every block.
+            Encoded::Block(bytes) if are_keys_enough => block::decode(bytes, wanted).ok()?,
+            Encoded::Block(bytes) => self.decoders[kind as usize].decode(bytes, wanted).ok()?,
+        };
         let mut counts = Vec::new();
-        let (times_ms, mut columns) = match kind {
+        let (times_ms, mut series) = match kind {
             BlockKind::Rollup => {
                 let buckets: Vec<i64>;
                 (buckets, counts) = sample_counts(&decoded).unzip();
-                self.rollup_columns(&decoded, &buckets)
+                rollup_values(&decoded, &buckets, figure)
             }
-            BlockKind::Chunk | BlockKind::Overview => sample_columns(decoded),
+            BlockKind::Chunk | BlockKind::Overview => sample_values(decoded),
         };
-        let mut keys = keys.into_inner();
-        keys.dedup();
-        columns.extend(keys.into_iter().map(|key| Column::new(key, Vec::new())));
-        let times = RowTimes::new(times_ms);
-        let id = (kind, extent.chunk);
-        Some(DecodedBlock { id, frames: extent.frames, times, sample_counts: counts, columns })
+        let mut listed = listed.into_inner();
+        listed.dedup();
+        series.extend(listed.into_iter().map(|key| (key, Vec::new())));
+        Some(DecodedBlock {
+            id: (kind, extent.chunk),
+            frames: extent.frames,
+            times: RowTimes::new(times_ms),
+            sample_counts: counts,
+            columns: self.columns(series),
+        })
     }
 
-    /// Keeps only `buckets`, which are those in which the node had samples.
-    fn rollup_columns(&self, rollup: &Columns, buckets: &[i64]) -> (Vec<i64>, Vec<Column>) {
-        let others = each_series(rollup).filter(|(key, _)| **key != metric::SAMPLES.of_node());
-        let columns = others.map(|(key, readings)| {
-            let figure = |reading: &Reading| match (key.kind, self.filter.figure) {
-                (MetricKind::Counter, _) => reading.value * reading.weight,
-                (MetricKind::Gauge, RollupFigure::Minimum) => reading.range.0,
-                (MetricKind::Gauge, RollupFigure::Mean) => reading.value,
-                (MetricKind::Gauge, RollupFigure::Maximum) => reading.range.1,
-            };
-            let values = buckets.iter().map(|&bucket| {
-                readings.iter().find(|one| one.second == bucket).map_or(f64::NAN, figure)
-            });
-            Column::new(key.clone(), values.collect())
+    fn columns(&mut self, series: Vec<KeyedValues>) -> Vec<Column> {
+        let columns = series.into_iter().enumerate().map(|(position, (key, values))| {
+            let known = self.last_keys.get(position).filter(|known| ***known == key).cloned();
+            Column::new(known.unwrap_or_else(|| Arc::new(key)), values)
         });
-        let ends_ms = buckets.iter().map(|bucket| (bucket + BUCKET_SECONDS) * 1000 - 1);
-        (ends_ms.collect(), columns.collect())
+        let columns = Vec::from_iter(columns);
+        self.last_keys = columns.iter().map(|column| column.key.clone()).collect();
+        columns
     }
 }
 
-fn sample_columns(Columns { seconds, series, .. }: Columns) -> (Vec<i64>, Vec<Column>) {
-    let columns = series.into_iter().map(|(key, stored)| {
+/// Keeps only `buckets`, which are those in which the node had samples.
+fn rollup_values(
+    rollup: &Columns,
+    buckets: &[i64],
+    figure: RollupFigure,
+) -> (Vec<i64>, Vec<KeyedValues>) {
+    let others = each_series(rollup).filter(|(key, _)| **key != metric::SAMPLES.of_node());
+    let series = others.map(|(key, readings)| {
+        let value = |reading: &Reading| match (key.kind, figure) {
+            (MetricKind::Counter, _) => reading.value * reading.weight,
+            (MetricKind::Gauge, RollupFigure::Minimum) => reading.range.0,
+            (MetricKind::Gauge, RollupFigure::Mean) => reading.value,
+            (MetricKind::Gauge, RollupFigure::Maximum) => reading.range.1,
+        };
+        let values = buckets.iter().map(|&bucket| {
+            readings.iter().find(|one| one.second == bucket).map_or(f64::NAN, value)
+        });
+        (key.clone(), values.collect())
+    });
+    let ends_ms = buckets.iter().map(|bucket| (bucket + BUCKET_SECONDS) * 1000 - 1);
+    (ends_ms.collect(), series.collect())
+}
+
+fn sample_values(Columns { seconds, series, .. }: Columns) -> (Vec<i64>, Vec<KeyedValues>) {
+    let series = series.into_iter().map(|(key, stored)| {
         let values = stored.iter().map(|stored| stored.map_or(f64::NAN, |it| key.value(it)));
         let values = values.collect();
-        Column::new(key, values)
+        (key, values)
     });
-    (seconds.iter().map(|second| second.saturating_mul(1000)).collect(), columns.collect())
+    (seconds.iter().map(|second| second.saturating_mul(1000)).collect(), series.collect())
 }
 
 /// Where blocks are stored. The content of a place never changes, so the cache is never stale.
@@ -260,23 +308,23 @@ struct CacheEntries {
 /// the same period at each refresh.
 #[derive(Default)]
 pub(crate) struct BlockCache {
-    entries: Mutex<CacheEntries>,
+    entries: RwLock<CacheEntries>,
     hasher: std::hash::RandomState,
 }
 
 impl BlockCache {
     /// Returns the first half of the keys for this filter's blocks, and notes that the cache is in use.
     pub(crate) fn begin(&self, filter: &ColumnFilter) -> u64 {
-        self.entries.lock().used_at = Some(Instant::now());
+        self.entries.write().used_at = Some(Instant::now());
         std::hash::BuildHasher::hash_one(&self.hasher, filter)
     }
 
     pub(crate) fn get(&self, key: &(u64, Place)) -> Option<Blocks> {
-        self.entries.lock().blocks.get(key).cloned()
+        self.entries.read().blocks.get(key).cloned()
     }
 
     pub(crate) fn insert(&self, key: (u64, Place), blocks: Blocks) {
-        let entries = &mut *self.entries.lock();
+        let entries = &mut *self.entries.write();
         entries.bytes += size_of_all(&blocks);
         entries.bytes -= entries.blocks.insert(key, blocks).as_ref().map_or(0, size_of_all);
         if entries.bytes > CACHE_BYTES {
@@ -292,7 +340,7 @@ impl BlockCache {
     }
 
     pub(crate) fn clear_if_idle(&self) {
-        let mut entries = self.entries.lock();
+        let mut entries = self.entries.write();
         if entries.used_at.is_some_and(|at| at.elapsed() > CACHE_IDLE_LIMIT) {
             *entries = CacheEntries::default();
         }
@@ -319,7 +367,7 @@ mod tests {
     #[test]
     fn the_cache_evicts_only_when_it_is_over_its_size() {
         let chunk = ChunkId { incarnation: RandomId(0), first: 0 };
-        let key = metric::LOAD_1.of_node();
+        let key = Arc::new(metric::LOAD_1.of_node());
         let column = Column { key, values: vec![0.0; CACHE_BYTES / 8 / 100], is_full: true };
         let times = RowTimes::new(Vec::new());
         let block = DecodedBlock {
@@ -334,7 +382,7 @@ mod tests {
         let counts = (0..100).map(|number| {
             let place = Place::Segment { resolution: Resolution::Raw, number, offset: 0 };
             cache.insert((0, place), blocks.clone());
-            cache.entries.lock().blocks.len()
+            cache.entries.read().blocks.len()
         });
         assert_eq!(Vec::from_iter(counts.skip(98)), [99, 75]);
     }

@@ -3,7 +3,7 @@
 //! A corrupt segment is quarantined, and its readable blocks are copied into a new one. Repair then
 //! compares everything with the peers again, and fetches the rest.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -28,17 +28,26 @@ struct IndexCache {
     by_number: BTreeMap<u64, Arc<SegmentIndex>>,
     /// The total length of the cached indexes.
     extents: usize,
+    /// The nodes' names, which the indexes share. A search then compares names that are in the CPU's
+    /// cache, and not a separate copy for each block.
+    names: HashSet<Name>,
 }
 
 impl IndexCache {
-    fn insert(&mut self, number: u64, index: Arc<SegmentIndex>) {
+    fn insert(&mut self, number: u64, mut index: SegmentIndex) -> Arc<SegmentIndex> {
         // Two threads may have read the same index.
         self.remove(number);
         if self.extents > CACHED_EXTENTS {
             *self = Self::default();
         }
         self.extents += index.len();
-        self.by_number.insert(number, index);
+        for (extent, _) in &mut index {
+            match self.names.get(&extent.node) {
+                Some(known) => extent.node = known.clone(),
+                None => _ = self.names.insert(extent.node.clone()),
+            }
+        }
+        self.by_number.entry(number).or_insert(Arc::new(index)).clone()
     }
 
     fn remove(&mut self, number: u64) {
@@ -121,9 +130,7 @@ impl SegmentSet {
         let Some(index) = unless_corrupt(segment::read_index(&self.files.path(number)))? else {
             return self.repair(number).map(|()| Arc::default());
         };
-        let index = Arc::new(index);
-        self.indexes.lock().insert(number, index.clone());
-        Ok(index)
+        Ok(self.indexes.lock().insert(number, index))
     }
 
     /// Every copy of each of the node's chunks that overlaps `span`.
