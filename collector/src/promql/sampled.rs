@@ -11,7 +11,7 @@ use anthill_protocol::{JobId, Name};
 use parking_lot::Mutex;
 
 use super::precision;
-use super::samples::{BUCKET_MS, NodeRows, STALE_AFTER_MS, SeriesBuffer};
+use super::samples::{BUCKET_MS, NodeRows, STALE_AFTER_MS, SeriesBuffer, WindowEnds};
 use super::source::{ClusterSource, LOOKBACK_MS, up_labels};
 use super::steps::StepTimes;
 use crate::error::HistoryError;
@@ -44,6 +44,7 @@ struct Plan {
     times_ms: Range<i64>,
     filter: ColumnFilter,
     uses_overviews: bool,
+    ends: Option<WindowEnds>,
 }
 
 /// Gathers decoded columns, so that a collector can answer from its cache.
@@ -138,7 +139,8 @@ impl ClusterSource {
             || chunk_count(&nodes, &times_ms) > MAX_CHUNKS;
         let margin_ms = if uses_overviews || has_expired { 2 * BUCKET_MS } else { 0 };
         let times_ms = times_ms.start.saturating_sub(margin_ms)..times_ms.end;
-        Ok(Plan { nodes, times_ms, filter: ColumnFilter { figure, ..filter }, uses_overviews })
+        let filter = ColumnFilter { figure, ..filter };
+        Ok(Plan { nodes, times_ms, filter, uses_overviews, ends: WindowEnds::if_enough(selection) })
     }
 
     /// Adds to `found` the longer copies that the other collectors have.
@@ -166,7 +168,7 @@ impl ClusterSource {
         if !self.engine.queries.mesh.settings().policy.history {
             self.warn(HISTORY_IS_OFF);
         }
-        let Plan { nodes, times_ms, filter, uses_overviews } = plan;
+        let Plan { nodes, times_ms, filter, uses_overviews, ends } = plan;
         let mut rest = &nodes[..];
         let mut batch_size = 1;
         while let Some(batch) =
@@ -192,18 +194,20 @@ impl ClusterSource {
                 other => other?,
             };
             self.ask_peers(&request, &mut blocks)?;
-            let bytes: usize = blocks.iter().flatten().map(|block| block.size()).sum();
-            let fitting = MAX_DECODED_BYTES / 2 / (bytes / batch.len()).max(1);
-            batch_size = fitting.clamp(1, batch.len() * BATCH_GROWTH);
             let all = Vec::from_iter(batch.iter().zip(&blocks));
             let parts = Vec::from_iter(all.chunks(all.len().div_ceil(parallel::MAX_THREADS)));
-            parallel::flat_map_slow(&parts, |part| {
-                let mut buffer = SeriesBuffer::default();
+            let sizes = parallel::flat_map_slow(&parts, |part| {
+                let mut buffer = SeriesBuffer::new(*ends);
+                let mut bytes = 0;
                 for (node, blocks) in *part {
                     visit(node, &NodeRows::new(blocks, times_ms), &mut buffer)?;
+                    bytes += blocks.iter().map(|block| block.size()).sum::<usize>();
                 }
-                Ok::<Vec<()>, Error>(Vec::new())
+                Ok::<_, Error>(vec![bytes])
             })?;
+            let bytes_per_node = sizes.iter().sum::<usize>() / batch.len();
+            let fitting = MAX_DECODED_BYTES / 2 / bytes_per_node.max(1);
+            batch_size = fitting.clamp(1, batch.len() * BATCH_GROWTH);
         }
         Ok(())
     }
@@ -241,7 +245,8 @@ impl ClusterSource {
         let filter = ColumnFilter { are_keys_enough: true, ..column_filter(selector) };
         let times_ms =
             times_ms.start.saturating_sub(BUCKET_MS * i64::from(uses_overviews))..times_ms.end;
-        self.for_each_node(&Plan { nodes, times_ms, filter, uses_overviews }, |node, rows, _| {
+        let plan = Plan { nodes, times_ms, filter, uses_overviews, ends: None };
+        self.for_each_node(&plan, |node, rows, _| {
             for key in rows.series().iter().map(|parts| &parts[0].1.key) {
                 if let Some(labels) = self.shown_labels(selector, node, key)? {
                     visit(labels, key)?;
@@ -261,7 +266,7 @@ impl ClusterSource {
                 nodes: plan.nodes.clone(),
                 times_ms: plan.times_ms.clone(),
                 filter: ColumnFilter { are_keys_enough: true, ..plan.filter.clone() },
-                uses_overviews: plan.uses_overviews,
+                ..plan
             };
             self.for_each_node(&search, |_, rows, _| {
                 let mut found = Vec::new();

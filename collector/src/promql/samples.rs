@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use anthill_promql::{Rollups, STALE, Samples};
+use anthill_promql::{Rollups, STALE, Samples, Selection, Statistic};
 use anthill_protocol::telemetry::metric::{MetricKind, SeriesKey};
 use anthill_protocol::telemetry::sample::MAX_STEP_SECONDS;
 
@@ -93,7 +93,7 @@ impl<'a> NodeRows<'a> {
         for (number, piece) in self.pieces.iter().enumerate() {
             let block: &'a DecodedBlock = piece.block;
             for (position, column) in block.columns.iter().enumerate() {
-                let SeriesKey { metric, job, labels, .. } = &column.key;
+                let SeriesKey { metric, job, labels, .. } = &*column.key;
                 // Most blocks list the same series in the same order, which saves hashing them.
                 let index = match all.get(position) {
                     Some(parts) if parts[0].1.key == column.key => position,
@@ -155,9 +155,32 @@ fn interleave<'a>(pieces: &[Piece<'a>], rollup_buckets: &RollupBuckets) -> Vec<P
     ordered
 }
 
+/// The evenly spaced ends of a query's windows.
+#[derive(Clone, Copy)]
+pub(super) struct WindowEnds {
+    last_ms: i64,
+    step_ms: i64,
+}
+
+impl WindowEnds {
+    /// The ends of the selection's windows, if only each window's last sample matters.
+    pub(super) fn if_enough(selection: &Selection) -> Option<Self> {
+        let ends = Self { last_ms: *selection.times_ms.end(), step_ms: selection.step_ms };
+        matches!(selection.statistic, Statistic::Current | Statistic::Last).then_some(ends)
+    }
+
+    /// The ends that lie in `times_ms`.
+    fn within(self, times_ms: Range<i64>) -> impl Iterator<Item = i64> {
+        let first_ms = times_ms.start + (self.last_ms - times_ms.start).rem_euclid(self.step_ms);
+        (first_ms..times_ms.end).step_by(self.step_ms as usize)
+    }
+}
+
 /// Builds one series after another, reusing its memory.
 #[derive(Default)]
 pub(super) struct SeriesBuffer {
+    /// If present, a sample that is not the last of any window may be left out.
+    ends: Option<WindowEnds>,
     times_ms: Vec<i64>,
     values: Vec<f64>,
     /// How many samples each value stands for, as far as the last one that is not from a chunk.
@@ -171,6 +194,10 @@ pub(super) struct SeriesBuffer {
 }
 
 impl SeriesBuffer {
+    pub(super) fn new(ends: Option<WindowEnds>) -> Self {
+        Self { ends, ..Self::default() }
+    }
+
     /// Whether the series ends in totals that were counted from an arbitrary start.
     pub(super) fn has_unanchored_totals(&self) -> bool {
         self.summed_from.is_some()
@@ -257,10 +284,21 @@ impl SeriesBuffer {
     fn extend(&mut self, piece: &Piece, column: &Column, rows: Range<usize>) {
         let first_ms = piece.block.times.at(rows.start);
         let step_ms = piece.block.times.even_step_ms().unwrap_or(0);
-        self.times_ms.extend((0..rows.len() as i64).map(|row| first_ms + row * step_ms));
-        match column.values.get(rows) {
-            Some(values) if column.values.len() > 1 => self.values.extend_from_slice(values),
-            _ => self.values.resize(self.times_ms.len(), column.at(0)),
+        let is_dense = piece.kind() == BlockKind::Chunk && !rows.is_empty();
+        if let Some(ends) = self.ends.filter(|ends| is_dense && ends.step_ms > step_ms) {
+            // The last row is kept too, because the series expires from that row's time.
+            let ends = ends.within(first_ms..piece.last_ms());
+            let kept = ends.map(|end_ms| rows.start + ((end_ms - first_ms) / step_ms) as usize);
+            for row in kept.chain([rows.end - 1]) {
+                self.times_ms.push(piece.block.times.at(row));
+                self.values.push(column.at(row));
+            }
+        } else {
+            self.times_ms.extend((0..rows.len() as i64).map(|row| first_ms + row * step_ms));
+            match column.values.get(rows) {
+                Some(values) if column.values.len() > 1 => self.values.extend_from_slice(values),
+                _ => self.values.resize(self.times_ms.len(), column.at(0)),
+            }
         }
         self.total = self.values.last().copied().unwrap_or(0.0);
     }

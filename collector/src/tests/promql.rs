@@ -111,6 +111,24 @@ fn a_series_ends_with_its_job_or_a_minute_after_its_node_falls_silent() {
 }
 
 #[test]
+fn a_plain_selector_has_the_same_values_at_any_step() {
+    let lone = LoneCollector::new();
+    lone.store(&frames(0..700, counting));
+    lone.seal(Duration::ZERO);
+    lone.store(&frames(800..1000, counting));
+    for query in [LOAD.into(), format!("timestamp({LOAD})"), format!("last_over_time({LOAD}[90s])")]
+    {
+        let every_second = lone.points(&query, [3, 1100], 1);
+        assert!(every_second.len() > 900, "{query}");
+        for step in [2, 7, 60, 299] {
+            let mut expected = every_second.clone();
+            expected.retain(|(second, _)| (second - 3) % step == 0);
+            assert_eq!(lone.points(&query, [3, 1100], step), expected, "{query} every {step} s");
+        }
+    }
+}
+
+#[test]
 fn overviews_give_the_same_answers_as_samples_and_take_in_a_late_backlog() {
     let lone = LoneCollector::new();
     lone.store(&frames(0..3700, counting));
