@@ -104,6 +104,7 @@ impl Scheduler {
             Event::Found { node, held } => transition.on_found(&node, &held),
         }
         transition.resolve_dependencies();
+        transition.state.jobs.index_changed_jobs();
         (reply, transition.effects)
     }
 

@@ -9,7 +9,7 @@ use anthill_protocol::job::placement::{DEFAULT_PREFER_SECONDS, PlacementReason, 
 use jiff::Timestamp;
 
 use super::free_capacity::{FreeCapacity, NodeCapacity};
-use super::priority::QueueEntry;
+use super::queue_order::QueueEntry;
 use crate::state::demand::{Arrangement, Demand};
 use crate::state::wait_reason::WaitReason;
 use crate::state::{Scheduler, end_time_ms};

@@ -4,7 +4,7 @@
 //! they take only what the waiting job leaves over.
 
 use super::free_capacity::{CapacityProjection, Claim, FreeCapacity};
-use super::priority::QueueEntry;
+use super::queue_order::QueueEntry;
 use crate::state::NEVER;
 use crate::state::demand::{Amount, Arrangement};
 

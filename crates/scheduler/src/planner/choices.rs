@@ -1,7 +1,7 @@
 //! Chooses among a job's partitions, and chooses a number of nodes from its range.
 
 use super::pass::{Attempting, SchedulingPass};
-use super::priority::QueueEntry;
+use super::queue_order::QueueEntry;
 use crate::state::choices::fitting_node_counts;
 use crate::state::wait_reason::WaitReason;
 

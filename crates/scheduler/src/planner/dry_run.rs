@@ -9,7 +9,8 @@ use anthill_protocol::{JobId, Name, Revision};
 use jiff::Timestamp;
 
 use super::forecast::{Forecast, MAX_WAITING_JOBS};
-use super::priority::ActiveOwners;
+use super::owners::ActiveOwners;
+use super::queue_order::QueueOrder;
 use crate::state::Scheduler;
 use crate::state::event::{Event, EventStamp, Submission};
 use crate::state::node::LiveNode;
@@ -100,7 +101,8 @@ impl QueueCopy {
         // Jobs that were not copied may be ahead of a job that comes last in the copy. They cannot
         // start now, or they would have, but they could take any resources that are freed later.
         let now_ms = now.as_millisecond();
-        let last = scheduler.queue_order(&ActiveOwners::new(&scheduler, now_ms), now_ms).last();
+        let owners = ActiveOwners::new(&scheduler, now_ms);
+        let last = QueueOrder::new(&scheduler, &owners, now_ms).entries().last();
         let may_be_overtaken =
             waiting.len() >= MAX_WAITING_JOBS && last.is_some_and(|entry| entry.id == id);
         waiting.insert(id);

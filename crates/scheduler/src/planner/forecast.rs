@@ -9,8 +9,9 @@ use anthill_protocol::job::{JobRecord, JobState, Outcome};
 use anthill_protocol::{JobId, Name, Revision};
 use jiff::Timestamp;
 
+use super::owners::ActiveOwners;
 use super::pass::SchedulingPass;
-use super::priority::ActiveOwners;
+use super::queue_order::QueueOrder;
 use crate::state::calendar::{EXIT_MARGIN_MS, PREEMPTION_LEAD_MS};
 use crate::state::event::{Event, EventStamp, Plan};
 use crate::state::node::LiveNode;
@@ -69,8 +70,8 @@ impl Scheduler {
             return (waiting.map(|job| job.record.id).collect(), HashMap::new());
         }
         let now_ms = now.as_millisecond();
-        let entries = self.queue_order(&ActiveOwners::new(self, now_ms), now_ms);
-        let queued = entries.filter(|entry| !entry.is_suspended).map(|entry| entry.id);
+        let order = QueueOrder::new(self, &ActiveOwners::new(self, now_ms), now_ms);
+        let queued = order.entries().filter(|entry| !entry.is_suspended).map(|entry| entry.id);
         let dependent = waiting.filter(|job| job.queued_at_ms.is_none()).map(|job| job.record.id);
         let mut chosen = HashSet::new();
         let mut counts = HashMap::<JobId, usize>::new();

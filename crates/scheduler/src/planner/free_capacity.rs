@@ -7,7 +7,7 @@ use anthill_protocol::config::rules::{Partition, Preemption};
 use anthill_protocol::job::placement::WorkloadClass;
 use anthill_protocol::{JobId, Name};
 
-use super::priority::QueueEntry;
+use super::queue_order::QueueEntry;
 use crate::state::calendar::{Calendar, EXIT_MARGIN_MS, Occupancy, PREEMPTION_LEAD_MS};
 use crate::state::demand::{Amount, Arrangement, Demand, FitCounter};
 use crate::state::node::{LiveNode, Node};
@@ -38,6 +38,9 @@ pub(crate) struct NodeCapacity<'a> {
     /// Resources that are unallocated but used by other programs.
     pub(crate) withheld: Amount,
     is_reclaimed_by_owner: bool,
+    is_workstation: bool,
+    /// See [`whole_memory_bytes`].
+    whole_memory_bytes: Option<i64>,
     pub(crate) claim: Option<Claim>,
     pub(crate) calendar: Calendar,
     /// The resources that this pass has allocated inside each reservation.
@@ -48,23 +51,23 @@ pub(crate) struct NodeCapacity<'a> {
     pub(crate) has_changed: bool,
 }
 
-impl NodeCapacity<'_> {
-    /// Returns the smallest memory request that counts as asking for all of the node's memory. Such
-    /// a job may start even if less than it asks for is available. The kernel and daemons always
-    /// use some memory, so the job could otherwise never start.
-    ///
-    /// Returns `None` if other programs use over half of the memory, or if the node has an owner.
-    fn whole_memory_bytes(&self) -> Option<i64> {
-        let offered = self.node.offered().memory_bytes;
-        let is_mostly_ours = (1..=offered / 2).contains(&self.withheld.memory_bytes);
-        (is_mostly_ours && !self.is_reclaimed_by_owner && !self.node.inventory.has_owner)
-            .then_some(offered / 100 * WHOLE_MEMORY_PERCENT)
-    }
+/// Returns the smallest memory request that counts as asking for all of the node's memory. Such a
+/// job may start even if less than it asks for is available. The kernel and daemons always use some
+/// memory, so the job could otherwise never start.
+///
+/// Returns `None` if other programs use over half of the memory, or if the node has an owner.
+fn whole_memory_bytes(node: &Node, live: &LiveNode, withheld: Amount) -> Option<i64> {
+    let offered = node.offered().memory_bytes;
+    let is_mostly_ours = (1..=offered / 2).contains(&withheld.memory_bytes);
+    (is_mostly_ours && !live.is_reclaimed_by_owner && !node.inventory.has_owner)
+        .then_some(offered / 100 * WHOLE_MEMORY_PERCENT)
+}
 
+impl NodeCapacity<'_> {
     /// Returns the resources that are free for a job with this demand.
     pub(crate) fn free_for(&self, demand: &Demand) -> Amount {
         let memory_bytes = demand.max_memory_per_node(self.offered_cpus);
-        if memory_bytes > 0 && self.whole_memory_bytes().is_some_and(|all| memory_bytes >= all) {
+        if memory_bytes > 0 && self.whole_memory_bytes.is_some_and(|all| memory_bytes >= all) {
             self.free + Amount { memory_bytes: self.withheld.memory_bytes, ..Amount::default() }
         } else {
             self.free
@@ -138,8 +141,14 @@ impl<'a> FreeCapacity<'a> {
         live: &BTreeMap<Name, LiveNode>,
         now_ms: i64,
     ) -> Self {
-        let nodes = scheduler.nodes.iter().filter_map(|(name, node)| {
-            let live = live.get(name).filter(|_| node.drain_state.is_none())?;
+        // Both maps are sorted by name, so one walk through them pairs their entries.
+        let mut live = live.iter().peekable();
+        let usable = scheduler.nodes.iter().filter_map(|(name, node)| {
+            while live.next_if(|(other, _)| *other != name && *other < name).is_some() {}
+            let (_, live) = live.next_if(|(other, _)| *other == name)?;
+            if node.drain_state.is_some() {
+                return None;
+            }
             let free = node.usable(live);
             let offered_cpus = node.inventory.offered_cpus;
             let withheld = node.free() - free;
@@ -158,6 +167,8 @@ impl<'a> FreeCapacity<'a> {
                 free,
                 withheld,
                 is_reclaimed_by_owner: live.is_reclaimed_by_owner,
+                is_workstation: node.is_workstation,
+                whole_memory_bytes: whole_memory_bytes(node, live, withheld),
                 claim,
                 calendar,
                 started_in_reservations,
@@ -165,7 +176,8 @@ impl<'a> FreeCapacity<'a> {
                 has_changed,
             })
         });
-        let nodes: Vec<NodeCapacity> = nodes.collect();
+        let mut nodes = Vec::<NodeCapacity>::with_capacity(scheduler.nodes.len());
+        nodes.extend(usable);
         Self {
             free_cpus: nodes.iter().map(|candidate| candidate.free.cpus.max(0)).sum(),
             reserved_nodes: (0..nodes.len())
@@ -174,7 +186,7 @@ impl<'a> FreeCapacity<'a> {
             has_loaded_nodes: nodes.iter().any(|candidate| candidate.withheld.cpus > 0),
             whole_memory_bytes: nodes
                 .iter()
-                .filter_map(NodeCapacity::whole_memory_bytes)
+                .filter_map(|candidate| candidate.whole_memory_bytes)
                 .min()
                 .unwrap_or(i64::MAX),
             max_node_cpus: nodes.iter().map(|candidate| candidate.offered_cpus).max().unwrap_or(0),
@@ -273,7 +285,12 @@ impl<'a> FreeCapacity<'a> {
 
     pub(crate) fn may_run(&self, node_index: usize, entry: &QueueEntry) -> bool {
         self.count_checks(4);
-        self.nodes[node_index].node.may_run(self.nodes[node_index].name, &entry.job.record)
+        let candidate = &self.nodes[node_index];
+        // This spares most jobs from reading the node's inventory, which is a cache miss.
+        if entry.is_unconstrained {
+            return !candidate.is_workstation;
+        }
+        candidate.node.may_run(candidate.name, &entry.job.record)
     }
 
     /// Returns where the job would be placed if each node had the resources that `available`
@@ -411,7 +428,8 @@ impl<'a> FreeCapacity<'a> {
             }
             // Two consecutive reservations can both be in the job's way, but never hold resources
             // at the same time. So count no more than is ever reserved on the node at once.
-            let booked = node.reserved_amounts(now_ms, None).into_iter().map(|(_, amount)| amount);
+            let booked =
+                node.reserved_amounts(now_ms, None).into_iter().map(|(_, amount)| amount);
             let peak = booked.fold(Amount::default(), Amount::max);
             let mut sum = Amount::default();
             for (at_ms, change) in changes {

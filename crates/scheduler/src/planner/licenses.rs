@@ -10,7 +10,7 @@ use anthill_protocol::JobId;
 use anthill_protocol::config::rules::Preemption;
 use anthill_protocol::job::JobState;
 
-use super::priority::QueueEntry;
+use super::queue_order::QueueEntry;
 use crate::state::wait_reason::WaitReason;
 use crate::state::{Job, NEVER, Scheduler};
 

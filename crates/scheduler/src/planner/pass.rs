@@ -10,8 +10,9 @@ use jiff::Timestamp;
 
 use super::free_capacity::FreeCapacity;
 use super::licenses::LicensePool;
-use super::priority::{ActiveOwners, QueueEntry};
+use super::owners::ActiveOwners;
 use super::qos::QosLoads;
+use super::queue_order::{QueueEntry, QueueOrder};
 use crate::budgets::balance::Balances;
 use crate::state::calendar::Occupancy;
 use crate::state::demand::{Amount, Arrangement, Demand};
@@ -121,7 +122,8 @@ impl<'a> SchedulingPass<'a> {
         let now_ms = now.as_millisecond();
         let partitions = scheduler.rules.partitions.values();
         let owners = ActiveOwners::new(scheduler, now_ms);
-        let mut entries = scheduler.queue_order(&owners, now_ms).peekable();
+        let order = QueueOrder::new(scheduler, &owners, now_ms);
+        let mut entries = order.entries().peekable();
         let preemptible = partitions.clone().filter(|one| one.preemption != Preemption::Off);
         let node_cpus = scheduler.nodes.values().map(|node| node.inventory.offered_cpus);
         let mut pass = Self {

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use super::free_capacity::{FreeCapacity, NodeCapacity};
 use super::pass::{SchedulingPass, job_shape};
-use super::priority::QueueEntry;
+use super::queue_order::QueueEntry;
 use crate::state::demand::{Amount, Arrangement, Demand};
 use crate::state::node::LiveNode;
 use crate::state::wait_reason::WaitReason;

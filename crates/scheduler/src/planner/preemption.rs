@@ -7,7 +7,7 @@ use anthill_protocol::config::rules::Preemption;
 use anthill_protocol::{AttemptId, JobId};
 
 use super::free_capacity::{CapacityProjection, FreeCapacity};
-use super::priority::QueueEntry;
+use super::queue_order::QueueEntry;
 use crate::state::demand::Amount;
 use crate::state::{Job, Scheduler};
 

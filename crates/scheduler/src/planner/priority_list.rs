@@ -9,7 +9,8 @@ use anthill_protocol::api::search::MAX_JOBS_PER_PAGE;
 use anthill_protocol::job::JobRecord;
 use jiff::Timestamp;
 
-use super::priority::{ActiveOwners, tier_of};
+use super::owners::ActiveOwners;
+use super::priority::tier_of;
 use crate::state::{Job, Scheduler};
 
 /// Returns the highest id that a task of this job's array could have.
@@ -60,7 +61,9 @@ impl Scheduler {
         if job.record.is_external() || requested.not_before > Some(now) {
             return None;
         }
-        let standing = self.standing(job, job.queued_at_ms?, owners, now.as_millisecond())?;
+        let queued = &self.jobs.queue().get(id)?;
+        let qos = self.rules.qos.get(&requested.qos);
+        let standing = self.standing(queued, qos, owners, now.as_millisecond())?;
         let partitions = requested.partition.split(',');
         let partitions = partitions.filter_map(|name| self.rules.partitions.get(name));
         Some(JobPriority {
@@ -69,7 +72,7 @@ impl Scheduler {
             account: requested.account.clone(),
             partition: requested.partition.clone(),
             qos: (!requested.qos.is_empty()).then(|| requested.qos.clone()),
-            tier: partitions.map(|partition| tier_of(requested, partition)).max()?,
+            tier: partitions.map(|partition| tier_of(queued, partition)).max()?,
             is_overdue: standing.goes_first,
             waited_seconds: standing.waited_seconds,
             priority: standing.terms.sum(),

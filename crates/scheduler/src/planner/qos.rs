@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anthill_protocol::config::rules::HeldResources;
 use anthill_protocol::job::JobRecord;
 
-use super::priority::QueueEntry;
+use super::queue_order::QueueEntry;
 use crate::state::accounting::{Accounting, add_job};
 use crate::state::qos::{QosScope, exceeded_qos_limit};
 use crate::state::wait_reason::WaitReason;

@@ -7,7 +7,7 @@ use anthill_protocol::Name;
 use anthill_protocol::job::time_sharing::TimeShareSlot;
 
 use super::free_capacity::{FreeCapacity, NodeCapacity};
-use super::priority::QueueEntry;
+use super::queue_order::QueueEntry;
 use crate::state::calendar::Occupancy;
 use crate::state::demand::{Amount, Arrangement, Demand};
 use crate::state::time_sharing::time_share;

@@ -11,43 +11,48 @@ use std::sync::Arc;
 
 use anthill_protocol::JobId;
 use serde::de::{MapAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Job;
+use super::queue_index::QueueIndex;
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
-#[serde(transparent)]
-pub struct JobTable(BTreeMap<JobId, Arc<Job>>);
+#[derive(Clone, Default)]
+pub struct JobTable {
+    by_id: BTreeMap<JobId, Arc<Job>>,
+    queue: QueueIndex,
+    /// The jobs that the current event has changed. They are missing from `queue` until its end.
+    changed: Vec<JobId>,
+}
 
 impl JobTable {
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.by_id.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.by_id.is_empty()
     }
 
     pub fn contains_key(&self, id: &JobId) -> bool {
-        self.0.contains_key(id)
+        self.by_id.contains_key(id)
     }
 
     pub fn get(&self, id: &JobId) -> Option<&Job> {
-        self.0.get(id).map(Arc::as_ref)
+        self.by_id.get(id).map(Arc::as_ref)
     }
 
     /// Returns a shared reference to the job as it is now. Later changes to the queue do not affect
     /// it.
     pub fn shared(&self, id: &JobId) -> Option<Arc<Job>> {
-        self.0.get(id).cloned()
+        self.by_id.get(id).cloned()
     }
 
     pub fn keys(&self) -> impl DoubleEndedIterator<Item = &JobId> + Clone {
-        self.0.keys()
+        self.by_id.keys()
     }
 
     pub fn values(&self) -> impl DoubleEndedIterator<Item = &Job> + Clone {
-        self.0.values().map(Arc::as_ref)
+        self.by_id.values().map(Arc::as_ref)
     }
 
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&JobId, &Job)> + Clone {
@@ -58,25 +63,74 @@ impl JobTable {
         &self,
         ids: Ids,
     ) -> impl DoubleEndedIterator<Item = (&JobId, &Job)> + Clone {
-        self.0.range(ids).map(|(id, job)| (id, job.as_ref()))
+        self.by_id.range(ids).map(|(id, job)| (id, job.as_ref()))
+    }
+
+    /// Returns the jobs that are waiting to start or to resume. This may be called only between
+    /// events.
+    pub(crate) fn queue(&self) -> &QueueIndex {
+        debug_assert!(self.changed.is_empty());
+        &self.queue
+    }
+
+    fn note_change(&mut self, id: JobId) {
+        if self.changed.last() != Some(&id) {
+            self.queue.remove(&id);
+            self.changed.push(id);
+        }
+    }
+
+    /// Brings the list of waiting jobs up to date, at the end of an event.
+    pub(crate) fn index_changed_jobs(&mut self) {
+        for id in std::mem::take(&mut self.changed) {
+            if let Some(job) = self.by_id.get(&id) {
+                self.queue.add(id, job);
+            }
+        }
     }
 
     pub(crate) fn get_mut(&mut self, id: &JobId) -> Option<&mut Job> {
-        self.0.get_mut(id).map(Arc::make_mut)
+        self.note_change(*id);
+        self.by_id.get_mut(id).map(Arc::make_mut)
     }
 
     pub(crate) fn insert(&mut self, id: JobId, job: Job) {
-        self.0.insert(id, job.into());
+        self.note_change(id);
+        self.by_id.insert(id, job.into());
     }
 
     pub(crate) fn remove(&mut self, id: &JobId) -> Option<Job> {
-        self.0.remove(id).map(Arc::unwrap_or_clone)
+        self.queue.remove(id);
+        self.by_id.remove(id).map(Arc::unwrap_or_clone)
     }
 
     /// Returns a table that shares the selected jobs with this one.
     pub(crate) fn subset(&self, is_selected: impl Fn(&Job) -> bool) -> Self {
-        let selected = self.0.iter().filter(|(_, job)| is_selected(job));
-        Self(selected.map(|(&id, job)| (id, job.clone())).collect())
+        let selected = self.by_id.iter().filter(|(_, job)| is_selected(job));
+        let by_id: BTreeMap<_, _> = selected.map(|(&id, job)| (id, job.clone())).collect();
+        let mut queue = QueueIndex::default();
+        for (&id, job) in &by_id {
+            queue.add(id, job);
+        }
+        Self { by_id, queue, changed: Vec::new() }
+    }
+}
+
+impl PartialEq for JobTable {
+    fn eq(&self, other: &Self) -> bool {
+        self.by_id == other.by_id
+    }
+}
+
+impl fmt::Debug for JobTable {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.by_id.fmt(formatter)
+    }
+}
+
+impl Serialize for JobTable {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.by_id.serialize(serializer)
     }
 }
 
@@ -84,7 +138,7 @@ impl Index<&JobId> for JobTable {
     type Output = Job;
 
     fn index(&self, id: &JobId) -> &Job {
-        &self.0[id]
+        &self.by_id[id]
     }
 }
 
@@ -111,13 +165,14 @@ impl<'de> Visitor<'de> for SharingVisitor {
     ) -> Result<JobTable, Entries::Error> {
         let mut table = JobTable::default();
         while let Some((id, mut job)) = entries.next_entry::<JobId, Job>()? {
-            if let Some((_, previous)) = table.0.last_key_value() {
+            if let Some((_, previous)) = table.by_id.last_key_value() {
                 share_if_equal(&mut job.record.resources, &previous.record.resources);
                 share_if_equal(&mut job.record.command, &previous.record.command);
                 share_if_equal(&mut job.record.dir, &previous.record.dir);
             }
             table.insert(id, job);
         }
+        table.index_changed_jobs();
         Ok(table)
     }
 }

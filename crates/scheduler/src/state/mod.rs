@@ -13,6 +13,7 @@ pub(crate) mod locality;
 pub(crate) mod node;
 pub(crate) mod origin;
 pub(crate) mod qos;
+pub(crate) mod queue_index;
 pub(crate) mod reservation;
 pub(crate) mod rule_change;
 pub(crate) mod time_sharing;

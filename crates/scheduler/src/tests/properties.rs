@@ -138,6 +138,12 @@ fn any_step() -> impl Strategy<Value = Step> {
 }
 
 fn check_invariants(cluster: &TestCluster) {
+    // A copy of the table indexes its waiting jobs afresh.
+    let mut reindexed = cluster.scheduler.clone();
+    reindexed.jobs = reindexed.jobs.subset(|_| true);
+    let [kept, fresh] = [&cluster.scheduler, &reindexed]
+        .map(|scheduler| scheduler.pending_reasons(&cluster.live, cluster.now()).reasons);
+    assert_eq!(kept, fresh);
     let jobs = cluster.scheduler.jobs();
     for node in cluster.scheduler.nodes().values() {
         let running =
