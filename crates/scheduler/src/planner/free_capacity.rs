@@ -429,7 +429,7 @@ impl<'a> FreeCapacity<'a> {
             // Two consecutive reservations can both be in the job's way, but never hold resources
             // at the same time. So count no more than is ever reserved on the node at once.
             let booked =
-                node.reserved_amounts(now_ms, None).into_iter().map(|(_, amount)| amount);
+                node.reserved_amounts(now_ms..=NEVER).into_iter().map(|(_, amount)| amount);
             let peak = booked.fold(Amount::default(), Amount::max);
             let mut sum = Amount::default();
             for (at_ms, change) in changes {

@@ -13,7 +13,7 @@ use crate::state::calendar::{Deadline, Occupancy};
 use crate::state::demand::Amount;
 use crate::state::event::Plan;
 use crate::state::transition::Transition;
-use crate::state::{Job, Scheduler, StopReason};
+use crate::state::{Job, NEVER, Scheduler, StopReason};
 
 /// A job with no time limit does not start on resources that are reserved within this time.
 pub(crate) const MIN_RUN_MS: i64 = 3600 * 1000;
@@ -49,7 +49,7 @@ impl Scheduler {
             let own = node.holdings.get(&job.record.id)?;
             let until_ms = if own.is_suspended { own.until_ms } else { job.limit_ends_at_ms() };
             let occupancy = Occupancy::until(until_ms, own.preemption);
-            node.reserved_amounts(now_ms, None).into_iter().find_map(|(at_ms, booked)| {
+            node.reserved_amounts(now_ms..=NEVER).into_iter().find_map(|(at_ms, booked)| {
                 let kept = occupancy.held_at(own.amount, at_ms);
                 let others: Amount = node.held_at(at_ms) - own.held_at(at_ms);
                 if !kept.reduces_deficit(node.offered() - booked - others - kept) {

@@ -70,10 +70,8 @@ impl Scheduler {
         let until_ms = one.until.as_millisecond();
         let is_needed = |(name, &ours): (&Name, &Amount)| {
             let Some(node) = self.nodes.get(name) else { return false };
-            let mut near = node
-                .reserved_amounts(until_ms, None)
-                .into_iter()
-                .take_while(|(at_ms, _)| *at_ms <= now_ms + PREEMPTION_LEAD_MS);
+            let mut near =
+                node.reserved_amounts(until_ms..=now_ms + PREEMPTION_LEAD_MS).into_iter();
             near.any(|(at_ms, booked)| {
                 let held = node.holdings.values().filter(|held| held.reservation != Some(one.id));
                 let others: Amount = held.map(|held| held.held_at(at_ms)).sum();
@@ -149,11 +147,14 @@ impl Scheduler {
             held.reservation.is_none() && held.until_ms.saturating_add(EXIT_MARGIN_MS) > at_ms
         });
         let mut staying: Vec<_> = staying.collect();
+        if staying.is_empty() {
+            return Vec::new();
+        }
         staying.sort_by_key(|(id, held)| {
             (held.preemption == Preemption::Off, Reverse((self.jobs[id].record.started_at, **id)))
         });
         let held: Amount = staying.iter().map(|(_, held)| held.in_use()).sum();
-        let mut balance = node.offered() - node.reserved_amounts(at_ms, None)[0].1 - held;
+        let mut balance = node.offered() - node.reserved_amounts(at_ms..=at_ms)[0].1 - held;
         let mut due_actions = Vec::new();
         for (&id, held) in staying {
             let suspends = held.preemption == Preemption::Suspend && !held.is_suspended;

@@ -29,9 +29,9 @@ impl Scheduler {
         maintenance: &Reservation,
         now_ms: i64,
     ) -> Vec<JobId> {
-        let steps =
-            node.reserved_amounts(maintenance.from.as_millisecond().max(now_ms), None).into_iter();
-        let during = steps.take_while(|(at_ms, _)| *at_ms < maintenance.until.as_millisecond());
+        let from_ms = maintenance.from.as_millisecond().max(now_ms);
+        let last_ms = maintenance.until.as_millisecond() - 1;
+        let during = node.reserved_amounts(from_ms..=last_ms).into_iter();
         let mut balances: Vec<_> =
             during.map(|(at_ms, booked)| (at_ms, node.offered() - booked)).collect();
         let mut in_the_way = Vec::new();

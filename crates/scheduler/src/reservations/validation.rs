@@ -85,11 +85,17 @@ impl NodeSearch<'_> {
         amount: Amount,
         periods: &[Period],
     ) -> Option<(Period, JobId)> {
+        let first_ms = periods.iter().map(|period| period.0).min()?;
+        let last_ms = periods.iter().map(|period| period.1).max()?;
+        let totals = node.reserved_totals(first_ms..=last_ms, self.except);
         periods.iter().find_map(|&(from_ms, until_ms)| {
-            let steps = node.reserved_amounts(from_ms.max(self.now_ms), self.except).into_iter();
+            let steps = totals.peaks_from(from_ms.max(self.now_ms));
             steps.take_while(|(at_ms, _)| *at_ms < until_ms).find_map(|(at_ms, booked)| {
                 let left = node.offered() - booked - amount;
                 let balance = left - node.held_at(at_ms);
+                if !amount.reduces_deficit(left.min(balance)) {
+                    return None;
+                }
                 let mut bookings = node.bookings.iter().filter(|(id, one)| {
                     Some(**id) != self.except && (one.from_ms..one.until_ms).contains(&at_ms)
                 });

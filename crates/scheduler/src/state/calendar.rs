@@ -4,16 +4,16 @@
 //! still hold fit in the node. That sum rises only when a reservation starts, so only those
 //! instants are checked.
 
-use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use anthill_protocol::JobId;
 use anthill_protocol::config::rules::Preemption;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Job;
 use super::demand::Amount;
 use super::node::{Holding, Node};
+use super::{Job, NEVER};
 
 /// How long a job may hold its resources after its time limit: five seconds to exit, and one for
 /// its node to report that.
@@ -70,26 +70,58 @@ impl Holding {
     }
 }
 
+/// How the total reserved on a node changes over time.
+pub(crate) struct ReservedTotals(Vec<ReservedTotal>);
+
+struct ReservedTotal {
+    from_ms: i64,
+    amount: Amount,
+    /// Whether a reservation starts at this time, as opposed to only ending.
+    is_start: bool,
+}
+
+impl ReservedTotals {
+    /// Returns the total at `from_ms`, and at the start of each later reservation.
+    pub(crate) fn peaks_from(&self, from_ms: i64) -> impl Iterator<Item = (i64, Amount)> {
+        let (past, later) = self.0.split_at(self.0.partition_point(|one| one.from_ms <= from_ms));
+        let first = (from_ms, past.last().map_or(Amount::default(), |one| one.amount));
+        let starts = later.iter().filter(|one| one.is_start).map(|one| (one.from_ms, one.amount));
+        [first].into_iter().chain(starts)
+    }
+}
+
 impl Node {
-    /// Returns the total reserved at `from_ms` and at the start of each later reservation, ignoring
-    /// `except`.
-    pub(crate) fn reserved_amounts(
+    /// Returns the totals reserved between two times inclusive, ignoring `except`. They say nothing
+    /// about other times, so that a short period costs little in a full calendar.
+    pub(crate) fn reserved_totals(
         &self,
-        from_ms: i64,
+        during_ms: RangeInclusive<i64>,
         except: Option<JobId>,
-    ) -> Vec<(i64, Amount)> {
-        let mut changes = BTreeMap::from([(from_ms, (true, Amount::default()))]);
-        for (_, one) in self.bookings.iter().filter(|(id, _)| Some(**id) != except) {
-            let start = changes.entry(one.from_ms.max(from_ms)).or_default();
-            *start = (true, start.1 + one.amount);
-            changes.entry(one.until_ms.max(from_ms)).or_default().1 -= one.amount;
+    ) -> ReservedTotals {
+        let mut changes = Vec::new();
+        for (&id, one) in &self.bookings {
+            let overlaps = one.from_ms <= *during_ms.end() && *during_ms.start() < one.until_ms;
+            if overlaps && Some(id) != except {
+                changes.push((one.from_ms, true, one.amount));
+                changes.push((one.until_ms, false, Amount::default() - one.amount));
+            }
         }
-        let mut sum = Amount::default();
-        let sums = changes.into_iter().filter_map(|(at_ms, (is_start, change))| {
-            sum += change;
-            is_start.then_some((at_ms, sum))
+        changes.sort_by_key(|&(at_ms, ..)| at_ms);
+        let mut amount = Amount::default();
+        let totals = changes.chunk_by(|one, next| one.0 == next.0).map(|together| {
+            amount += together.iter().map(|&(.., change)| change).sum();
+            let is_start = together.iter().any(|&(_, is_start, _)| is_start);
+            ReservedTotal { from_ms: together[0].0, amount, is_start }
         });
-        sums.collect()
+        ReservedTotals(totals.collect())
+    }
+
+    /// Returns the total reserved at the beginning of the period, and at the start of each
+    /// reservation within it.
+    pub(crate) fn reserved_amounts(&self, during_ms: RangeInclusive<i64>) -> Vec<(i64, Amount)> {
+        let totals = self.reserved_totals(during_ms.clone(), None);
+        let peaks = totals.peaks_from(*during_ms.start());
+        peaks.take_while(|(at_ms, _)| during_ms.contains(at_ms)).collect()
     }
 
     pub(crate) fn held_at(&self, at_ms: i64) -> Amount {
@@ -119,7 +151,7 @@ impl Node {
         }
         let outside = self.holdings.values().filter(|held| held.reservation.is_none());
         let held_now = outside.map(Holding::in_use).sum();
-        for (at_ms, booked) in self.reserved_amounts(now_ms, None) {
+        for (at_ms, booked) in self.reserved_amounts(now_ms..=NEVER) {
             let held = if at_ms <= calendar.soon_ms { held_now } else { self.held_at(at_ms) };
             let step = (at_ms, self.offered() - booked - held);
             calendar.steps.extend((booked != Amount::default()).then_some(step));
