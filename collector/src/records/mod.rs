@@ -72,6 +72,13 @@ impl Records {
         self.store.blocking(move |store| store.job_with_owner(id)).await
     }
 
+    /// Like [`Self::job`] for each id. Handing a lookup to another thread costs more than the lookup
+    /// itself, so this does that once.
+    pub async fn jobs_by_id(&self, ids: Vec<JobId>) -> Result<Vec<Option<JobRecord>>> {
+        let look_up = |store: &Store| ids.into_iter().map(|id| store.job_with_owner(id)).collect();
+        self.store.blocking(look_up).await
+    }
+
     /// Resolves the id that Slurm's users know a task by; see [`JobRecord::alias`].
     pub async fn resolve_alias(&self, alias: JobId) -> Result<Option<JobId>> {
         self.store.blocking(move |store| store.catalog.resolve_alias(alias)).await

@@ -11,6 +11,9 @@ use anthill_protocol::rpc::request::ApiError;
 use super::Api;
 use crate::auth::caller::Caller;
 
+/// How many jobs are looked up at once, which bounds the memory that their records take.
+const LOOKUP_BATCH_JOBS: usize = 500;
+
 /// What the queue cannot know about the jobs that a new or changed job depends on.
 #[derive(Default)]
 pub(super) struct DependencyFacts {
@@ -30,8 +33,22 @@ impl Api {
         indexes: &BTreeSet<u32>,
     ) -> Result<DependencyFacts, ApiError> {
         let mut facts = DependencyFacts::default();
-        for dependency in after {
-            let record = self.views.record(caller, dependency.job).await?;
+        for batch in after.chunks_mut(LOOKUP_BATCH_JOBS) {
+            self.check_dependency_batch(caller, batch, indexes, &mut facts).await?;
+        }
+        Ok(facts)
+    }
+
+    async fn check_dependency_batch(
+        &self,
+        caller: &Caller,
+        after: &mut [Dependency],
+        indexes: &BTreeSet<u32>,
+        facts: &mut DependencyFacts,
+    ) -> Result<(), ApiError> {
+        let ids = after.iter().map(|dependency| dependency.job).collect();
+        let records = self.views.records(caller, ids).await?;
+        for (dependency, record) in after.iter_mut().zip(records) {
             let id = record.id;
             let state = record.state;
             if id.is_reservation() {
@@ -57,7 +74,7 @@ impl Api {
                 DependencyCondition::Corresponding => {
                     self.auth.require_upgraded_collectors("waiting for corresponding tasks")?;
                     if !indexes.is_empty() {
-                        self.find_archived_tasks(caller, id, indexes, &mut facts).await?;
+                        self.find_archived_tasks(caller, id, indexes, facts).await?;
                         continue;
                     }
                 }
@@ -68,7 +85,7 @@ impl Api {
                 )));
             }
         }
-        Ok(facts)
+        Ok(())
     }
 
     /// Finds out, for each index whose task of `array` is not in the queue, whether that task failed

@@ -51,20 +51,46 @@ impl JobLookup {
     /// them yet.
     pub(crate) async fn find_record(&self, id: JobId) -> Result<Option<JobRecord>, ApiError> {
         let current = self.consensus.record(id);
+        let stored = self.history.job(id).await?;
+        Ok(self.newest_record(id, current, stored).await)
+    }
+
+    /// Like [`Self::find_record`] for each id, but much faster.
+    pub(crate) async fn find_records(
+        &self,
+        ids: Vec<JobId>,
+    ) -> Result<Vec<Option<JobRecord>>, ApiError> {
+        let current: Vec<_> = ids.iter().map(|&id| (id, self.consensus.record(id))).collect();
+        let stored = self.history.jobs_by_id(ids).await?;
+        let mut records = Vec::new();
+        for ((id, current), stored) in current.into_iter().zip(stored) {
+            records.push(self.newest_record(id, current, stored).await);
+        }
+        Ok(records)
+    }
+
+    /// Chooses between a job's records in the replicated state and in history, and looks further if
+    /// neither is certain to be the newest.
+    async fn newest_record(
+        &self,
+        id: JobId,
+        current: Option<JobRecord>,
+        stored: Option<JobRecord>,
+    ) -> Option<JobRecord> {
         let is_current = current.is_some();
         let newest = |records: [Option<JobRecord>; 2]| {
             records.into_iter().flatten().max_by_key(|record| record.revision)
         };
-        let record = newest([current, self.history.job(id).await?]);
+        let record = newest([current, stored]);
         if is_current || record.as_ref().is_some_and(|record| record.state.is_finished()) {
-            return Ok(record);
+            return record;
         }
         let booked = self.consensus.scheduler().reservations().get(&id).map(Reservation::record);
         if booked.as_ref().is_some_and(|booked| booked.started_at.is_none() || record.is_none()) {
-            return Ok(booked);
+            return booked;
         }
         let record = newest([record, self.history.job_from_peers(id).await]);
-        Ok(record.map(|record| self.fail_if_lost(record)))
+        record.map(|record| self.fail_if_lost(record))
     }
 
     /// Marks an unfinished record as failed if a recovery lost the job. A recovery renews the

@@ -62,7 +62,31 @@ pub(crate) struct JobViews {
 impl JobViews {
     /// Returns a job's record if the caller may see it.
     pub(crate) async fn record(&self, caller: &Caller, id: JobId) -> Result<JobRecord, ApiError> {
-        let mut record = self.lookup.find_record(id).await?;
+        let found = self.lookup.find_record(id).await?;
+        self.visible_record(caller, id, found).await
+    }
+
+    /// Like [`Self::record`] for each id, but much faster.
+    pub(crate) async fn records(
+        &self,
+        caller: &Caller,
+        ids: Vec<JobId>,
+    ) -> Result<Vec<JobRecord>, ApiError> {
+        let all_found = self.lookup.find_records(ids.clone()).await?;
+        let mut records = Vec::new();
+        for (id, found) in ids.into_iter().zip(all_found) {
+            records.push(self.visible_record(caller, id, found).await?);
+        }
+        Ok(records)
+    }
+
+    /// Checks that the caller may see the record that a lookup of `id` found.
+    async fn visible_record(
+        &self,
+        caller: &Caller,
+        id: JobId,
+        mut record: Option<JobRecord>,
+    ) -> Result<JobRecord, ApiError> {
         if record.is_none() {
             // Only an up-to-date copy of the state can show that the job does not exist.
             let unsure = |why| {

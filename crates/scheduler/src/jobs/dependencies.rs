@@ -23,6 +23,19 @@ pub(crate) fn check_task_dependencies(after: &[Dependency], tasks: usize) -> Res
     })
 }
 
+/// What a dependency waits for at present, by which it is indexed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Awaited {
+    Job(JobId),
+    EndOfDelay(Timestamp),
+}
+
+impl Awaited {
+    fn by(dependency: &Dependency) -> Self {
+        dependency.due_at.map_or(Self::Job(dependency.job), Self::EndOfDelay)
+    }
+}
+
 impl Scheduler {
     /// Lists the dependencies that a job or a task still waits for.
     pub fn dependencies_of(&self, id: JobId) -> impl Iterator<Item = &Dependency> {
@@ -71,11 +84,17 @@ impl Scheduler {
         dependency.due_at > Some(now)
     }
 
-    /// Indexes a dependency of the job `id` by what it waits for: a job, or the end of its delay.
-    fn index_dependency(&mut self, id: JobId, dependency: &Dependency) {
-        match dependency.due_at {
-            Some(at) => self.delays.insert((at, id)),
-            None => self.dependents.insert((dependency.job, id)),
+    fn index_dependency(&mut self, id: JobId, awaited: Awaited) {
+        match awaited {
+            Awaited::Job(job) => self.dependents.insert((job, id)),
+            Awaited::EndOfDelay(at) => self.delays.insert((at, id)),
+        };
+    }
+
+    fn unindex_dependency(&mut self, id: JobId, awaited: Awaited) {
+        match awaited {
+            Awaited::Job(job) => self.dependents.remove(&(job, id)),
+            Awaited::EndOfDelay(at) => self.delays.remove(&(at, id)),
         };
     }
 }
@@ -89,17 +108,14 @@ impl Transition<'_> {
         let job = self.state.jobs.get_mut(&id);
         let awaits = job.map(|job| std::mem::take(&mut job.awaits)).unwrap_or_default();
         for dependency in &awaits {
-            match dependency.due_at {
-                Some(at) => self.state.delays.remove(&(at, id)),
-                None => self.state.dependents.remove(&(dependency.job, id)),
-            };
+            self.state.unindex_dependency(id, Awaited::by(dependency));
         }
         awaits
     }
 
     pub(super) fn set_dependencies(&mut self, id: JobId, awaits: Vec<Dependency>) {
         for dependency in &awaits {
-            self.state.index_dependency(id, dependency);
+            self.state.index_dependency(id, Awaited::by(dependency));
         }
         if let Some(job) = self.state.jobs.get_mut(&id) {
             job.awaits = awaits;
@@ -108,11 +124,35 @@ impl Transition<'_> {
 
     /// Keeps those of the job's dependencies for which `keep` returns true, and lets the job start
     /// if none is left.
-    fn retain_dependencies(&mut self, id: JobId, keep: impl FnMut(&mut Dependency) -> bool) {
-        let mut awaits = self.forget_dependencies(id);
-        awaits.retain_mut(keep);
+    fn retain_dependencies(&mut self, id: JobId, mut keep: impl FnMut(&mut Dependency) -> bool) {
+        let job = self.state.jobs.get_mut(&id);
+        let mut awaits = job.map(|job| std::mem::take(&mut job.awaits)).unwrap_or_default();
+        // Only the dependencies that change are indexed again, since a job may have thousands.
+        let mut stale = BTreeSet::new();
+        let mut changed = BTreeSet::new();
+        awaits.retain_mut(|dependency| {
+            let before = Awaited::by(dependency);
+            let is_kept = keep(dependency);
+            if !is_kept || Awaited::by(dependency) != before {
+                stale.insert(before);
+                changed.extend(is_kept.then(|| Awaited::by(dependency)));
+            }
+            is_kept
+        });
+        // Several of a job's dependencies may share one entry of the index.
+        for awaited in awaits.iter().map(Awaited::by) {
+            stale.remove(&awaited);
+        }
+        for awaited in stale {
+            self.state.unindex_dependency(id, awaited);
+        }
+        for awaited in changed {
+            self.state.index_dependency(id, awaited);
+        }
         let is_free = awaits.is_empty();
-        self.set_dependencies(id, awaits);
+        if let Some(job) = self.state.jobs.get_mut(&id) {
+            job.awaits = awaits;
+        }
         if is_free {
             self.apply_dependency_result(id, None);
         }

@@ -95,3 +95,16 @@ fn an_arrays_tasks_may_depend_on_200_000_corresponding_tasks() {
     };
     assert_eq!(["1-1000", "0-1000"].map(is_accepted), [true, false]);
 }
+
+#[test]
+fn a_job_that_waits_for_anothers_start_still_waits_for_its_end() {
+    let mut cluster = TestCluster::with_nodes(&["a"]);
+    let first = cluster.submit(timed(1, 1));
+    let second = cluster.try_submit("u1", after("started:1,any:1,started:1+1")).unwrap();
+    assert_eq!(cluster.schedule(), [first]);
+    cluster.second = 60;
+    assert_eq!(cluster.schedule(), []);
+    cluster.end(first);
+    assert_eq!(cluster.schedule(), [second]);
+    assert!(cluster.scheduler.delays.is_empty() && cluster.scheduler.dependents.is_empty());
+}
