@@ -17,6 +17,7 @@ pub(crate) fn newer_part(request: &Request) -> Option<&'static str> {
             (request.extent.all_cpus && !request.extent.is_whole_nodes(), "--all-cpus")
         }
         Request::Jobs(filter) => (filter.finding.is_some(), "--finding"),
+        Request::Usage(query) if !query.extra_tables.is_empty() => (true, "the monthly report"),
         Request::Usage(query) => (
             query.finding.is_some() || query.then_by.is_some(),
             "a report by two keys or with --finding",

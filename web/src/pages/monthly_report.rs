@@ -227,9 +227,6 @@ impl MonthlyReport {
             requires_finding: by == WHO_NEEDS_HELP,
         });
         let whole = usage(UsageQuery { extra_tables: extra_tables.into(), ..query }).await?;
-        if whole.extra_tables.len() != TABLES.len() {
-            return Err(invalid(&"the monthly report needs a collector that has been upgraded"));
-        }
         let total = |report: &UsageReport| report.totals.first().cloned().unwrap_or_default();
         let totals = [total(&whole), total(&before)];
         // A table whose only row is the total again says nothing.

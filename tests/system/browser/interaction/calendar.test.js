@@ -40,6 +40,9 @@ async function openForm(page, press, values) {
   for (const [label, value] of Object.entries(values)) await field(page, label).fill(value);
 }
 
+// On a phone, the calendar opens scrolled to the present hour.
+const scrollToMidnight = (page) => page.locator("#calendar").evaluate((grid) => grid.parentElement.scrollTo({ left: 0 }));
+
 async function moveMouse(page, node, hour) {
   const { x, y, width, height } = await page.locator(`.lane[data-node="${node}"]`).boundingBox();
   await page.mouse.move(x + (width * hour) / 24, y + height / 3, { steps: 4 });
@@ -216,7 +219,8 @@ for (const [name, device] of Object.entries(DEVICES)) {
     reserve("02-08 06:00", "2h", "--on", "node-1");
     const original = booked();
     return onCalendar(device, "02-08", async (page) => {
-      const escape = () => page.keyboard.press("Escape");
+      await scrollToMidnight(page);
+    const escape = () => page.keyboard.press("Escape");
       const offers = page.locator("#refusal", { hasText: "It is free from" });
       await drag(page, ["node-2", 3.1], ["node-2", 4.9]);
       assert.deepEqual([await field(page, "From").inputValue(), await field(page, "Until").inputValue()], [`${YEAR}-02-08T03:00`, `${YEAR}-02-08T05:00`]);
@@ -247,6 +251,7 @@ test("on a phone, a swipe that starts on a booking scrolls the calendar and move
   return onCalendar(DEVICES.phone, "02-08", async (page) => {
     const slot = page.locator(`.slot[data-id="${id}"]`);
     await slot.waitFor();
+    await scrollToMidnight(page);
     const { x } = await slot.boundingBox();
     await swipe(slot, -120, 0);
     await eventually("the calendar has scrolled", async () => (await slot.boundingBox()).x < x - 50);
