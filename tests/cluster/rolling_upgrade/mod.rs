@@ -23,8 +23,12 @@ const ABSENT_NODE: &str = "n3";
 /// Nodes offer enough CPUs for all the jobs at once.
 const AGENT_CONFIG: &str = "cpus = 32\nallow_root_jobs = true";
 
+/// Runs a step, with whichever release the job's first node has by then.
+const STEP: &str = "bin/$ANTHILL_NODE/anthill run -- echo step";
+
 /// Commands whose log entries release 0.1 cannot read.
 const NEW_COMMANDS: [&str; 3] = ["qos set urgent", "node trust n2", "policy --public-queue off"];
+const REPLACE_KEYS: &str = "keys replace --yes";
 
 fn old_binary() -> String {
     std::env::var("ANTHILL_TEST_OLD_BINARY").expect("run `tests/system/run upgrade`")
@@ -68,7 +72,7 @@ fn restart_collectors(site: &mut EnrolledCluster) {
 
 /// Submits a job that runs a step on both nodes.
 fn submit_probe(user: &Cluster) -> String {
-    user.submit(&["--nodes", "2", "--name", "probe"], "bin/$ANTHILL_NODE/anthill run -- echo step")
+    user.submit(&["--nodes", "2", "--name", "probe"], STEP)
 }
 
 #[track_caller]
@@ -146,10 +150,14 @@ fn a_cluster_of_the_first_release_is_upgraded_while_jobs_run_and_loses_nothing()
     let data = OldData::create(&mut site, restart_collectors);
     let mut jobs = OldJobs::start(&site);
     let c1 = site.on("c1");
+    let script =
+        format!("{STEP}; echo lasting >>starts; until [ -e last ]; do sleep 1; done; {STEP}");
+    let lasting_job = site.on("n1").submit(&["--nodes", "2"], &script);
+    eventually("the lasting job runs", || site.starts("lasting") == 1);
     c1.run("backup old.backup");
 
     upgrade(&mut site, "c1", &mut jobs);
-    for command in NEW_COMMANDS {
+    for command in NEW_COMMANDS.into_iter().chain([REPLACE_KEYS]) {
         c1.refuses(command, 1, "upgrade");
     }
     // Until every collector is upgraded, one can go back without a backup.
@@ -201,4 +209,14 @@ fn a_cluster_of_the_first_release_is_upgraded_while_jobs_run_and_loses_nothing()
     }
     assert_restores(&mut site, ("c6", "n6"), "old.backup", |restored| data.assert_kept(restored));
     assert_old_release_refuses_new_data(&mut site);
+
+    // This comes last because it ends the old tokens. A job of the old release must outlive it.
+    eventually("the keys are replaced", || {
+        c1.output(&Vec::from_iter(REPLACE_KEYS.split(' '))).status.success()
+    });
+    site.await_health();
+    site.scratch.write("last", "");
+    assert_eq!(c1.finished(&lasting_job)["state"], "completed");
+    assert_eq!(c1.ok(&["logs", &lasting_job]), "step\n".repeat(4));
+    await_probe(&c1, &submit_probe(&c1));
 }

@@ -21,8 +21,9 @@ settings reaction-cap --nodes 2
 admin add nobody
 plugin add seen.rhai
 plugin add site_note.rhai
-silence add --on n3 --for 1d
-reserve --at +2d --for 1h --name weekly --repeat weekly --times 3 --on n3
+plugin add hot-node
+silence add --plugin hot-node --for 1d
+reserve --at +2d --for 1h --name weekly --repeat weekly --times 3 --on n2
 import sacct sacct.txt";
 
 const REACTION: &str =

@@ -6,7 +6,7 @@ use anthill_test_support::enrolled::{EnrolledCluster, LONG_JOB};
 use anthill_test_support::harness::{WORKLOAD, eventually, number, text};
 use serde_json::{Value, json};
 
-use super::NODES;
+use super::{NODES, STEP};
 
 /// The command line on the node that a job runs on, whichever release that node has by then.
 const ANTHILL: &str = "bin/$ANTHILL_NODE/anthill";
@@ -47,7 +47,7 @@ impl OldJobs {
             // The first step spans the upgrade, and the old step daemons start the second after it.
             multi_node: submit(
                 "--name multi --nodes 2",
-                &format!("{ANTHILL} run -- sh -c '{LONG_JOB}' && {ANTHILL} run -- echo step"),
+                &format!("{ANTHILL} run -- sh -c '{LONG_JOB}' && {STEP}"),
             ),
             array: submit(
                 "--name array --array 1-4%2",
