@@ -1,9 +1,11 @@
 //! Measures the scheduler's speed, and Slurm's where that is installed.
 //!
-//! Run `cargo bench --bench scheduler`, and add `-- pass` to skip the parts that start clusters.
+//! Run `cargo bench --bench scheduler`. Add `-- queue` to skip the parts that run jobs, or
+//! `-- pass` to skip all that start clusters.
 
 #![allow(clippy::unwrap_used)]
 
+mod booking;
 mod pass;
 mod peers;
 
@@ -16,6 +18,8 @@ use peers::{Anthill, Queue, Slurm};
 const STARTS: usize = 20;
 const ARRAY_TASKS: u32 = 2000;
 const ARRAYS: usize = 3;
+const DEPENDENCIES: u32 = 10_000;
+const DEPENDENT_JOBS: usize = 5;
 
 fn median_and_max(mut values: Vec<f64>) -> (f64, f64) {
     values.sort_by(f64::total_cmp);
@@ -45,6 +49,20 @@ fn jobs_per_second(queue: &dyn Queue) -> f64 {
     rate
 }
 
+/// The times that `submit` takes for jobs that wait for as many others as a job may.
+fn dependencies_ms(cluster: &Anthill) -> Vec<f64> {
+    let array = peers::run(
+        &mut cluster.command(&format!("submit --hold --array 1-{DEPENDENCIES} -- true")),
+    );
+    let ids: Vec<String> = (1..=DEPENDENCIES).map(|index| format!("{array}_{index}")).collect();
+    let rounds = (0..DEPENDENT_JOBS).map(|_| {
+        let since = Instant::now();
+        peers::run(&mut cluster.command(&format!("submit --after {} -- true", ids.join(","))));
+        since.elapsed().as_secs_f64() * 1000.0
+    });
+    rounds.collect()
+}
+
 fn measure(name: &str, queue: &dyn Queue, arrays: usize) {
     let (median, worst) = median_and_max((0..STARTS).map(|_| start_ms(queue)).collect());
     println!("{name}: submit to start {median:.1} ms, at worst {worst:.1} ms");
@@ -53,8 +71,9 @@ fn measure(name: &str, queue: &dyn Queue, arrays: usize) {
 }
 
 fn main() {
-    println!("Targets: 50 ms to start, 150 jobs a second, 100 ms a pass, 5 s for KTH");
-    if !env::args().any(|word| word == "pass") {
+    println!("Targets: 50 ms to start, 150 jobs a second, 50 ms a pass, 5 s for KTH");
+    let is_left_out = |by: &[&str]| env::args().any(|word| by.contains(&word.as_str()));
+    if !is_left_out(&["pass", "queue"]) {
         measure("Anthill", &Anthill::start(), ARRAYS);
         match Slurm::start() {
             Some(slurm) => measure("Slurm", &slurm, 1),
@@ -63,7 +82,13 @@ fn main() {
             }
         }
     }
-    for (case, times) in pass::measure() {
+    if !is_left_out(&["pass"]) {
+        let (median, worst) = median_and_max(dependencies_ms(&Anthill::start()));
+        println!(
+            "Submitting with {DEPENDENCIES} dependencies: {median:.0} ms, at worst {worst:.0} ms"
+        );
+    }
+    for (case, times) in pass::measure().into_iter().chain(booking::measure()) {
         let (median, worst) = median_and_max(times);
         println!("{case}: {median:.1} ms, at worst {worst:.1} ms");
     }

@@ -39,7 +39,7 @@ impl Anthill {
         cluster
     }
 
-    fn command(&self, words: &str) -> Command {
+    pub(crate) fn command(&self, words: &str) -> Command {
         let mut command = Command::new(ANTHILL);
         command
             .args(words.split(' '))

@@ -311,7 +311,8 @@ pub(crate) struct PolicyOptions {
     /// Waiting for this long doubles a job's priority [default: 1d]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     ageing: Option<u64>,
-    /// After waiting for this long, a job goes first [default: 2d]
+    /// After waiting for this long, a job goes first. One that needs over three quarters of the
+    /// cluster does so in a quarter of the time [default: 2d]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     overdue: Option<u64>,
     /// Past usage counts half after this long [default: 7d]

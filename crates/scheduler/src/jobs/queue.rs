@@ -302,6 +302,7 @@ impl Transition<'_> {
             job.in_doubt = false;
         });
         self.state.learn_from(id);
+        self.state.learn_run_time(id);
         self.state.propagate_footprint(id);
         self.ended.push((id, state == JobState::Completed));
         self.end_task(id);

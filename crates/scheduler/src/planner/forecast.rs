@@ -16,7 +16,7 @@ use crate::state::calendar::{EXIT_MARGIN_MS, PREEMPTION_LEAD_MS};
 use crate::state::event::{Event, EventStamp, Plan};
 use crate::state::node::LiveNode;
 use crate::state::wait_reason::WaitReason;
-use crate::state::{Job, NEVER, Scheduler, end_time_ms};
+use crate::state::{Job, NEVER, Scheduler};
 
 /// The most waiting jobs that a forecast copies, taken in priority order.
 pub(crate) const MAX_WAITING_JOBS: usize = 2000;
@@ -232,7 +232,6 @@ impl Forecast {
             live.memory_available_bytes =
                 free.zip(withheld).map(|(free, withheld)| (free - withheld).max(0) as u64);
         }
-        let overdue_seconds = self.scheduler.rules.policy.overdue_seconds;
         let mut first_ms = NEVER;
         let now_ms = self.now.as_millisecond();
         let mut ends_ms = Vec::new();
@@ -243,7 +242,7 @@ impl Forecast {
                 Some(WaitReason::Budget { retry_at_ms }) => retry_at_ms,
                 _ => NEVER,
             };
-            for at_ms in [changes_at_ms, end_time_ms(entry.since_ms, Some(overdue_seconds))] {
+            for at_ms in [changes_at_ms, entry.overdue_at_ms] {
                 if at_ms > now_ms {
                     first_ms = first_ms.min(at_ms);
                 }

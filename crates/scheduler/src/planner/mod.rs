@@ -16,5 +16,6 @@ mod priority;
 mod priority_list;
 mod qos;
 mod queue_order;
+mod short_jobs;
 mod time_sharing;
 mod top;

@@ -28,20 +28,25 @@ impl OwnerLoad {
     }
 }
 
-/// The fair-share standing of one association.
+/// The standing of one association.
 #[derive(Clone, Copy)]
-pub(super) struct FairShare {
+pub(super) struct OwnerStanding {
     /// The indexes of the user and the account in `ActiveOwners::loads`.
     user: usize,
     account: usize,
     pub(super) overuse_log2: f64,
     pub(super) holds_half_of_cluster: bool,
+    /// The fraction of its time limit that each of the association's jobs is expected to use.
+    pub(super) predicted_fraction: f64,
+    pub(super) predicted_fraction_log2: f64,
 }
 
 /// The users and accounts that have jobs in the queue. Fair share is divided among these only.
 pub(crate) struct ActiveOwners {
-    by_association: Vec<Option<FairShare>>,
+    by_association: Vec<Option<OwnerStanding>>,
     loads: Vec<OwnerLoad>,
+    /// The CPUs of the whole cluster, which the owners share.
+    pub(super) all_cpus: u64,
 }
 
 impl ActiveOwners {
@@ -98,18 +103,27 @@ impl ActiveOwners {
                 } else {
                     0.0
                 };
-                by_association[association] = Some(FairShare {
+                let holds_half_of_cluster = 2 * loads[user].held.cpus >= all_cpus;
+                // A user can earn a short prediction with a few trivial jobs. It must not win them
+                // the whole cluster.
+                let predicted_fraction = match holds_half_of_cluster {
+                    true => 1.0,
+                    false => accounting.predicted_fraction(association),
+                };
+                by_association[association] = Some(OwnerStanding {
                     user,
                     account,
                     overuse_log2: of_account + of_user,
-                    holds_half_of_cluster: 2 * loads[user].held.cpus >= all_cpus,
+                    holds_half_of_cluster,
+                    predicted_fraction,
+                    predicted_fraction_log2: predicted_fraction.log2(),
                 });
             }
         }
-        Self { by_association, loads }
+        Self { by_association, loads, all_cpus }
     }
 
-    pub(super) fn fair_share(&self, association: AssociationId) -> Option<&FairShare> {
+    pub(super) fn standing(&self, association: AssociationId) -> Option<&OwnerStanding> {
         self.by_association[association].as_ref()
     }
 

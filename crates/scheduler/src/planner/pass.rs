@@ -13,6 +13,7 @@ use super::licenses::LicensePool;
 use super::owners::ActiveOwners;
 use super::qos::QosLoads;
 use super::queue_order::{QueueEntry, QueueOrder};
+use super::short_jobs::ShortJobs;
 use crate::budgets::balance::Balances;
 use crate::state::calendar::Occupancy;
 use crate::state::demand::{Amount, Arrangement, Demand};
@@ -93,9 +94,10 @@ pub(crate) struct SchedulingPass<'a> {
     /// The job shapes that neither a claim nor preemption could help.
     unsatisfiable: Vec<JobShape<'a>>,
     claims: Vec<u32>,
+    pub(super) short_jobs: Vec<ShortJobs>,
     /// The jobs with several partitions that have claimed nodes or licenses in one.
     pub(super) claimants: HashSet<JobId>,
-    /// The jobs with several partitions that need not be considered in their remaining ones.
+    /// The jobs that need not be considered again, in another partition or in their turn.
     pub(super) settled: HashSet<JobId>,
     /// The jobs that have claimed nodes by preemption.
     preempting: Vec<JobId>,
@@ -142,6 +144,7 @@ impl<'a> SchedulingPass<'a> {
             unsatisfiable: Vec::new(),
             preempting: Vec::new(),
             claims: vec![0; partitions.len()],
+            short_jobs: vec![ShortJobs::WaitTheirTurn; partitions.len()],
             preemptible_tier: preemptible.map(|one| one.tier).min(),
             plan: Plan { owner_suspensions: scheduler.owner_suspensions(live), ..Plan::default() },
         };
@@ -153,8 +156,11 @@ impl<'a> SchedulingPass<'a> {
                 let mut peers = vec![entry];
                 peers.extend(std::iter::from_fn(|| entries.next_if(is_peer)));
                 pass.place_in_any(&peers, &mut on_pending);
-            } else if let Err(reason) = pass.place(&entry, Attempting::StartOrMakeRoom) {
-                on_pending(entry, reason);
+            } else if !(entry.flags.is_short && pass.settled.contains(&entry.id)) {
+                pass.backfill_short_jobs_before(&entry, &order);
+                if let Err(reason) = pass.place(&entry, Attempting::StartOrMakeRoom) {
+                    on_pending(entry, reason);
+                }
             }
         }
         pass
@@ -244,7 +250,7 @@ impl<'a> SchedulingPass<'a> {
         {
             let size = (demand.min_cpus(), demand.min_gpus());
             match limit {
-                _ if !entry.is_overdue || attempting == Attempting::Start => {}
+                _ if self.now_ms < entry.overdue_at_ms || attempting == Attempting::Start => {}
                 WaitReason::QosLimit(_, scope) => self.qos_loads.set_aside(entry, scope, size),
                 _ => self.owners.set_aside(entry.association, size.0, size.1),
             }
@@ -542,6 +548,10 @@ impl<'a> SchedulingPass<'a> {
             self.unsatisfiable.push(job_shape(entry));
             return None;
         };
+        let short_jobs = &mut self.short_jobs[entry.partition];
+        if entry.flags.goes_first && from_ms != NEVER && *short_jobs == ShortJobs::WaitTheirTurn {
+            *short_jobs = ShortJobs::MayGoFirst;
+        }
         let licenses_from_ms = match (defers_nodes, may_preempt) {
             (true, _) => ready_ms,
             (false, true) => NEVER,

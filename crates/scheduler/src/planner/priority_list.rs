@@ -73,7 +73,7 @@ impl Scheduler {
             partition: requested.partition.clone(),
             qos: (!requested.qos.is_empty()).then(|| requested.qos.clone()),
             tier: partitions.map(|partition| tier_of(queued, partition)).max()?,
-            is_overdue: standing.goes_first,
+            is_overdue: standing.flags.goes_first,
             waited_seconds: standing.waited_seconds,
             priority: standing.terms.sum(),
             terms: standing.terms,

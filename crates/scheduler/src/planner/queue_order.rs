@@ -1,5 +1,7 @@
 //! Puts the waiting jobs in the order in which a pass considers them.
 
+use std::collections::BTreeSet;
+
 use anthill_protocol::JobId;
 use anthill_protocol::config::qos::Qos;
 use anthill_protocol::config::rules::Partition;
@@ -7,7 +9,7 @@ use anthill_protocol::job::choices::PartitionChoice;
 use jiff::Timestamp;
 
 use super::owners::ActiveOwners;
-use super::priority::tier_of;
+use super::priority::{StandingFlags, overdue_seconds, tier_of};
 use super::top::put_top_jobs_first;
 use crate::reservations::deadline::min_run_ms;
 use crate::state::accounting::AssociationId;
@@ -30,7 +32,8 @@ pub(crate) struct QueueEntry<'a> {
     pub(crate) is_suspended: bool,
     /// The time from which the job's wait is counted.
     pub(crate) since_ms: i64,
-    pub(crate) is_overdue: bool,
+    pub(crate) overdue_at_ms: i64,
+    pub(crate) flags: StandingFlags,
     /// Whether the job's partition no longer accepts such jobs.
     pub(crate) is_rejected_by_partition: bool,
     /// The job's earliest start time, if that is in the future.
@@ -77,10 +80,10 @@ struct SortKey {
     rank: u128,
     id: JobId,
     /// The index of the partition among the job's choices.
-    choice: u16,
-    is_overdue: bool,
+    choice: u8,
     /// The job's position in the queue's index.
     position: u32,
+    flags: StandingFlags,
 }
 
 fn combined_rank(tier: i32, class: PriorityClass, rank: i64) -> u128 {
@@ -132,17 +135,19 @@ impl<'a> WaitingJobs<'a> {
 
     fn sorted_keys(&self, owners: &ActiveOwners) -> Vec<SortKey> {
         let mut keys = Vec::with_capacity(self.queue.len());
-        let mut has_top_jobs = false;
+        let mut with_top_jobs = BTreeSet::new();
         for position in 0..self.queue.len() {
             let queued = &self.queue.at(position);
-            has_top_jobs |= queued.top > 0;
+            if queued.top > 0 {
+                with_top_jobs.insert(queued.association);
+            }
             let qos = self.routes[queued.route as usize].1;
             let Some(standing) = self.scheduler.standing(queued, qos, owners, self.now_ms) else {
                 continue;
             };
             let (class, rank) = if queued.is_suspended {
                 (PriorityClass::Suspended, 0)
-            } else if standing.goes_first {
+            } else if standing.flags.goes_first {
                 (PriorityClass::Overdue, queued.since_ms)
             } else {
                 (PriorityClass::Ordinary, (-standing.terms.sum() * 1e9) as i64)
@@ -156,14 +161,18 @@ impl<'a> WaitingJobs<'a> {
                 keys.push(SortKey {
                     rank: combined_rank(tier, class, rank),
                     id: queued.id,
-                    choice: index as u16,
-                    is_overdue: standing.is_overdue,
+                    choice: index as u8,
+                    flags: standing.flags,
                     position: position as u32,
                 });
             }
         }
         keys.sort_unstable();
-        if has_top_jobs {
+        if !with_top_jobs.is_empty() {
+            // A short job must not be backfilled before one that its user has moved to the top.
+            for key in keys.iter_mut().filter(|key| key.flags.is_short) {
+                key.flags.is_short = !with_top_jobs.contains(&self.job_at(key).association);
+            }
             put_top_jobs_first(&mut keys, |key| self.entry(key, &self.job_at(key)));
         }
         keys
@@ -189,6 +198,7 @@ impl<'a> WaitingJobs<'a> {
         if time_seconds.is_none() && reservation.is_none() && self.has_bookings {
             occupancy.certain_until_ms = self.now_ms + min_run_ms(&queued.job.record);
         }
+        let overdue_seconds = overdue_seconds(&self.scheduler.rules.policy, key.flags.is_wide);
         let owner = &self.scheduler.accounting.associations[queued.association];
         Some(QueueEntry {
             job: queued.job,
@@ -196,7 +206,8 @@ impl<'a> WaitingJobs<'a> {
             association: queued.association,
             is_suspended: queued.is_suspended,
             since_ms: queued.since_ms,
-            is_overdue: key.is_overdue,
+            overdue_at_ms: end_time_ms(queued.since_ms, Some(overdue_seconds)),
+            flags: key.flags,
             is_rejected_by_partition: reservation.is_none()
                 && !rules.still_admits(&owner.user, &owner.account, time_seconds),
             not_before: rare
@@ -243,5 +254,16 @@ impl<'a> QueueOrder<'a> {
             let jobs: Vec<_> = keys.iter().map(|key| self.waiting.job_at(key)).collect();
             keys.iter().zip(jobs).filter_map(|(key, queued)| self.waiting.entry(key, &queued))
         })
+    }
+
+    /// Lists the short jobs that come after `entry`, and that wait in its partition alone.
+    pub(super) fn short_jobs_behind(
+        &self,
+        entry: &QueueEntry,
+    ) -> impl Iterator<Item = QueueEntry<'a>> {
+        let behind = self.keys.iter().skip_while(|key| key.id != entry.id);
+        let short = behind.filter(|key| key.flags.is_short);
+        let entries = short.filter_map(|key| self.waiting.entry(key, &self.waiting.job_at(key)));
+        entries.filter(|short| short.partition == entry.partition && short.choice.is_none())
     }
 }

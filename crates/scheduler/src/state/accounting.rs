@@ -12,6 +12,7 @@ use super::Scheduler;
 use super::charge::Charge;
 use super::ledger::Ledger;
 use super::qos::{LicenseHolders, QosUsage, licenses_held};
+use super::run_times::RunTimeHistory;
 
 pub(crate) type AssociationId = usize;
 
@@ -42,6 +43,8 @@ pub(crate) struct Association {
     pub(crate) account: String,
     pub(crate) queued: u32,
     pub(crate) used: DecayingUsage,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) run_times: Option<RunTimeHistory>,
 }
 
 /// The current holdings and past usage of one user or account.
@@ -68,6 +71,9 @@ pub(crate) struct Accounting {
     /// The ledger of each account that has a budget.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) ledgers: BTreeMap<String, Ledger>,
+    /// The history of all associations together.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) run_times: Option<RunTimeHistory>,
 }
 
 /// A limit that a job would exceed, in the form that messages need.
@@ -119,6 +125,7 @@ impl Accounting {
                 account: account.into(),
                 queued: 0,
                 used: DecayingUsage::default(),
+                run_times: None,
             });
             self.associations.len() - 1
         })

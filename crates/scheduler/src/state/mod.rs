@@ -16,6 +16,7 @@ pub(crate) mod qos;
 pub(crate) mod queue_index;
 pub(crate) mod reservation;
 pub(crate) mod rule_change;
+mod run_times;
 pub(crate) mod time_sharing;
 pub(crate) mod transition;
 pub(crate) mod wait_reason;

@@ -37,6 +37,8 @@ pub(crate) struct JobSummary {
     pub(crate) time_seconds: Option<u64>,
     /// The base-2 logarithm of the job's CPUs times its time limit.
     pub(crate) size_log2: f64,
+    /// Whether the job has a time limit in each of its partitions.
+    pub(crate) has_time_limit: bool,
     pub(crate) priority: i32,
     pub(crate) top: u32,
     pub(crate) is_suspended: bool,
@@ -118,6 +120,7 @@ impl QueueIndex {
             demand,
             time_seconds: requested.time_seconds,
             size_log2: (demand.min_cpus().max(1) as f64 * seconds.max(1) as f64).log2(),
+            has_time_limit: requested.longest_time_seconds().is_some(),
             priority: requested.priority,
             top: job.top,
             is_suspended,

@@ -74,13 +74,13 @@ fn jobs_start_in_the_order_of_their_listed_priorities() {
     let raised = cluster.submit(Resources { priority: 2, ..timed(4, 8) });
     cluster.try_submit("u1", JobSpec { is_held: true, ..spec(timed(4, 1)) }).unwrap();
     cluster.submit(Resources { not_before: Some(hour(1000)), ..timed(4, 1) });
-    cluster.second += 24 * HOUR;
+    cluster.second += 6 * HOUR;
 
     let mut listed = cluster.listed_priorities(PriorityQuery::default());
     listed.sort_by(JobPriority::queue_order);
     assert_eq!(Vec::from_iter(listed.iter().map(|job| job.id)), [overdue, small, raised, large]);
     let terms = listed[2].terms;
-    assert_eq!((terms.requested, terms.age), (2.0, 1.0));
+    assert_eq!((terms.requested, terms.age), (2.0, 0.25));
     assert!((listed[1].terms.size - terms.size - 3.0).abs() < 1e-9, "{listed:?}");
     for job in listed {
         assert_eq!(cluster.schedule(), [job.id]);

@@ -11,10 +11,6 @@ use crate::planner::forecast::{MAX_TASKS_PER_ARRAY, MAX_WAITING_JOBS};
 
 const NODES: [&str; 3] = ["a", "b", "c"];
 
-fn lasting(count: u32, seconds: u64) -> Resources {
-    Resources { time_seconds: Some(seconds), ..cpus(count) }
-}
-
 fn array(indexes: &str, resources: Resources) -> JobSpec {
     JobSpec { array: Some(indexes.parse().unwrap()), ..spec(resources) }
 }
@@ -214,9 +210,11 @@ proptest! {
         preemption in prop::sample::select(&[Preemption::Off, Preemption::Suspend, Preemption::Requeue][..]),
         (max_jobs, max_cpus) in (weighted(0.3, 1..4_u32), weighted(0.3, 4..9_u32)),
         overdue_seconds in 20..200_u64,
+        earlier_jobs in prop::sample::select(&[0, 0, 0, 19, 20][..]),
         moves in prop::collection::vec(any_step(), 1..25),
     ) {
         let mut cluster = TestCluster::with_nodes(&NODES);
+        cluster.make_history("u1", earlier_jobs, 0);
         cluster.add_urgent_partition(preemption);
         cluster.add_extras();
         cluster.change_rules(RuleChange::Policy(QueuePolicy { algorithm, overdue_seconds, ..QueuePolicy::default() }));

@@ -11,6 +11,7 @@ mod free_starts;
 mod offers;
 mod placement;
 mod policy;
+mod predictions;
 mod properties;
 mod qos;
 mod queue;
@@ -59,6 +60,10 @@ fn cpus(count: u32) -> Resources {
 
 fn timed(count: u32, hours: u64) -> Resources {
     Resources { time_seconds: Some(hours * HOUR), ..cpus(count) }
+}
+
+fn lasting(count: u32, seconds: u64) -> Resources {
+    Resources { time_seconds: Some(seconds), ..cpus(count) }
 }
 
 fn tasks(count: u32, nodes: Option<u32>) -> Resources {

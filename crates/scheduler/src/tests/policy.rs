@@ -70,8 +70,8 @@ fn hours_until_a_wide_job_starts(limit: Option<u64>) -> u64 {
 
 #[test]
 fn a_wide_job_is_not_starved_with_time_limits_or_without() {
-    assert!((48..=51).contains(&hours_until_a_wide_job_starts(Some(3 * HOUR))));
-    assert!(hours_until_a_wide_job_starts(None) <= 51);
+    assert!((12..=15).contains(&hours_until_a_wide_job_starts(Some(3 * HOUR))));
+    assert!(hours_until_a_wide_job_starts(None) <= 15);
 }
 
 #[test]

@@ -191,13 +191,15 @@ fn a_job_beyond_the_budget_of_a_pass_starts_once_the_queue_ahead_is_shorter() {
 }
 
 #[test]
-fn after_two_days_a_job_goes_first_whatever_its_priority() {
-    for (waited, is_overdue) in [(2 * DAY - 1, false), (2 * DAY, true)] {
-        let mut cluster = TestCluster::with_nodes(&["a"]);
-        let large = cluster.submit(timed(4, 100));
-        cluster.second = waited;
-        let small = cluster.submit(timed(4, 1));
-        assert_eq!(cluster.schedule(), [if is_overdue { large } else { small }]);
+fn after_two_days_or_half_a_day_if_it_is_wide_a_job_goes_first_whatever_its_priority() {
+    for (count, overdue_seconds) in [(3, 2 * DAY), (4, DAY / 2)] {
+        for (waited, is_overdue) in [(overdue_seconds - 1, false), (overdue_seconds, true)] {
+            let mut cluster = TestCluster::with_nodes(&["a"]);
+            let large = cluster.submit(timed(count, 100));
+            cluster.second = waited;
+            let small = cluster.submit(timed(count, 1));
+            assert_eq!(cluster.schedule(), [if is_overdue { large } else { small }]);
+        }
     }
 }
 
