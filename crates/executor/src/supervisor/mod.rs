@@ -22,6 +22,7 @@ mod kill;
 mod late_daemon;
 mod lifecycle;
 mod log_tail;
+mod memory_spikes;
 mod peak_memory;
 mod profile_recorder;
 mod profiler_process;

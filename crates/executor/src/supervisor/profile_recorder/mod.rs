@@ -4,7 +4,6 @@
 mod oom;
 mod parallel_io;
 mod profilers;
-mod rank_spikes;
 mod ranks;
 
 use std::collections::HashMap;
@@ -34,7 +33,6 @@ use crate::containment::Cgroup;
 use crate::usage::job_meter::run_throttled;
 use oom::OomDetector;
 use parallel_io::ParallelIo;
-use rank_spikes::RankSpikes;
 use ranks::RankTracker;
 
 pub(super) use oom::OomCause;
@@ -67,7 +65,6 @@ pub(super) struct ProfileRecorder<'a> {
     parallel_io: ParallelIo,
     /// The highest peak resident size of any one process that a scan has read.
     max_peak_rss: u64,
-    rank_spikes: RankSpikes,
     memory_peak_bytes: Option<u64>,
     timeline: Vec<TimelineEvent>,
     clock: StepDetector,
@@ -109,7 +106,6 @@ impl<'a> ProfileRecorder<'a> {
             cpu_seconds: None,
             parallel_io: ParallelIo::default(),
             max_peak_rss: 0,
-            rank_spikes: RankSpikes::default(),
             memory_peak_bytes: None,
             timeline,
             clock: StepDetector::starting_now(),
@@ -220,13 +216,17 @@ impl<'a> ProfileRecorder<'a> {
         if self.scanned_at.is_none() && self.is_frozen {
             self.profilers.send(&Command::SetFrozen(true));
         }
-        let mut readings = Vec::new();
+        let mut readings = HashMap::<u32, Vec<_>>::new();
         for (process, rank) in &ranked {
             let Some(rss) = tree::peak_rss(process.pid) else { continue };
             self.max_peak_rss = self.max_peak_rss.max(rss.bytes);
-            readings.extend(rank.map(|rank| (process.pid, rank, rss)));
+            if let Some(rank) = rank {
+                readings.entry(*rank).or_default().push((process.pid, rss));
+            }
         }
-        self.rank_spikes.observe(readings);
+        for (rank, readings) in readings {
+            self.ranks.spikes.entry(rank).or_default().observe(readings);
+        }
         let processes = Vec::from_iter(ranked.iter().map(|(process, _)| process));
         self.memory_peak_bytes = Some(peak(self.max_peak_rss, &processes));
         self.parallel_io.scan(processes.into_iter(), now);
@@ -344,7 +344,8 @@ impl<'a> ProfileRecorder<'a> {
                 seen.mpi.and_then(|program| self.ranks.wrong_launcher(usage.rank, program));
             // Cap the rank's peak at the job's, which has better evidence of how much was mapped
             // files.
-            let rss = self.rank_spikes.highest_bytes(usage.rank).min(self.memory_peak_bytes);
+            let spike = self.ranks.spikes.get(&usage.rank).map(|spikes| spikes.highest_bytes);
+            let rss = spike.min(self.memory_peak_bytes);
             let memory_peak_bytes = usage.memory_peak_bytes.max(rss.unwrap_or(0));
             RankUsage {
                 breakdown: seen.breakdown,

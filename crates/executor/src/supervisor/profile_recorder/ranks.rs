@@ -15,6 +15,7 @@ use procfs::process::Stat;
 
 use crate::attempt::mpi_support::MpiSupport;
 use crate::os::process::ReapedChild;
+use crate::supervisor::memory_spikes::MemorySpikes;
 use crate::supervisor::steps::meter::forked_size_bytes;
 
 /// The environment variables that hold a rank, each with the MPI family whose launcher sets it.
@@ -61,6 +62,7 @@ pub(crate) struct RankTracker {
     /// Processes that were found to have no rank.
     unranked: HashSet<ProcessImage>,
     ended: BTreeMap<u32, RankUsage>,
+    pub(super) spikes: HashMap<u32, MemorySpikes>,
     /// The ranks that have died since the last check, each with whether SIGKILL killed it.
     just_ended: Vec<(bool, RankUsage)>,
     /// For each rank, whether an MPICH launcher and whether an Open MPI launcher has started it.
@@ -132,7 +134,8 @@ impl RankTracker {
         // The kernel's peak survives `exec`, so a small one may be that of the supervisor's copy. It
         // is then used only if no scan has seen the rank.
         if usage.memory_peak_bytes == 0 || reaped.peak_rss_bytes > forked_size_bytes() {
-            let peak_bytes = reaped.peak_rss_bytes.saturating_sub(mapped_files);
+            let own_files = self.spikes.get(&usage.rank).map_or(0, |it| it.most_mapped_bytes);
+            let peak_bytes = reaped.peak_rss_bytes.saturating_sub(mapped_files.max(own_files));
             usage.memory_peak_bytes = usage.memory_peak_bytes.max(peak_bytes);
         }
         self.retire(usage, reaped.status.signal() == Some(9) || reaped.status.code() == Some(137));

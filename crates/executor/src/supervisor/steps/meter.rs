@@ -17,6 +17,7 @@ use super::history::History;
 use crate::attempt::job_dir::{ENDS_STEP, OUT_OF_MEMORY, StepMember};
 use crate::os::process::ReapedChild;
 use crate::os::signals;
+use crate::supervisor::memory_spikes::MemorySpikes;
 use crate::usage::job_meter::run_throttled;
 
 /// The longest pause between checks while a step with a memory limit is running.
@@ -32,6 +33,7 @@ struct Task {
     cpu_seconds: f64,
     /// Zero until the task's memory has been measured.
     peak_bytes: u64,
+    spikes: MemorySpikes,
     /// The flags to add to the task's wait status.
     flags: i32,
 }
@@ -56,11 +58,10 @@ fn family(families: &Families, task: i32) -> &[Stat] {
 }
 
 /// The current memory of `processes`, and the most that they are known to have had.
-fn memory_and_peak(processes: &[Stat]) -> (MemoryUsage, u64) {
+fn memory_and_peak(processes: &[Stat], spikes: &mut MemorySpikes) -> (MemoryUsage, u64) {
     let memory = tree::memory(processes);
-    let spikes = processes.iter().filter_map(|process| tree::peak_rss(process.pid));
-    let spikes = spikes.map(|rss| rss.bytes.saturating_sub(rss.mapped_files));
-    (memory, spikes.fold(memory.unreclaimable(), u64::max))
+    spikes.observe(processes.iter().filter_map(|it| Some((it.pid, tree::peak_rss(it.pid)?))));
+    (memory, spikes.highest_bytes.max(memory.unreclaimable()))
 }
 
 /// A step that has tasks on this node, or had some at the last check.
@@ -93,7 +94,7 @@ impl LiveStep {
                 continue;
             }
             self.was_just_killed |= processes.iter().any(tree::is_being_killed);
-            let (memory, peak_bytes) = memory_and_peak(processes);
+            let (memory, peak_bytes) = memory_and_peak(processes, &mut task.spikes);
             task.cpu_seconds = task.cpu_seconds.max(tree::cpu_usec_of(processes) as f64 / 1e6);
             task.peak_bytes = task.peak_bytes.max(peak_bytes);
             // Tasks cannot share anonymous pages, but often map the same shared memory. Dividing
@@ -146,6 +147,7 @@ pub(crate) struct StepMeter {
     /// Whether any step has had a task here. Until then, the script is the whole job.
     has_had_tasks: bool,
     script_peak_bytes: Option<u64>,
+    script_spikes: MemorySpikes,
     /// The earliest time at which another check of the limits fits in the CPU budget.
     next_limit_check: Instant,
 }
@@ -168,6 +170,7 @@ impl StepMeter {
             ended_cpu_seconds: 0.0,
             has_had_tasks: false,
             script_peak_bytes: None,
+            script_spikes: MemorySpikes::default(),
             next_limit_check: Instant::now(),
         }
     }
@@ -197,6 +200,7 @@ impl StepMeter {
         task.cpu_seconds = task.cpu_seconds.max(reaped.cpu_seconds);
         // The kernel's peak survives `exec`, so a small one may be that of the supervisor's copy.
         if reaped.peak_rss_bytes > forked_size_bytes() {
+            let mapped_files = mapped_files.max(task.spikes.most_mapped_bytes);
             let peak_bytes = reaped.peak_rss_bytes.saturating_sub(mapped_files);
             task.peak_bytes = task.peak_bytes.max(peak_bytes);
         }
@@ -235,7 +239,8 @@ impl StepMeter {
         for step in self.live.values_mut() {
             step.measure(&families);
         }
-        let script_peak = families.get(&None).map(|script| memory_and_peak(script).1);
+        let script_peak =
+            families.get(&None).map(|script| memory_and_peak(script, &mut self.script_spikes).1);
         self.script_peak_bytes = self.script_peak_bytes.max(script_peak);
     }
 
