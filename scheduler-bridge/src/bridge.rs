@@ -528,7 +528,7 @@ impl Bridge {
         self.auth.is_admin(caller)
     }
 
-    /// Returns whose jobs the caller may look into, or `None` if that is everyone's.
+    /// Returns whose jobs the caller may see in detail, or `None` if that is everyone's.
     pub fn viewer(&self, caller: &Caller) -> Option<Viewer> {
         self.api.views.viewer(caller)
     }

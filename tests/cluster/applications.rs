@@ -48,7 +48,7 @@ fn sbatch(cluster: &Cluster, tasks: u32, command: &str) -> String {
 }
 
 /// Waits for a job, which must complete with no warning, and returns it with its log. The nodes
-/// share a machine, so what one of them says of its neighbours is true.
+/// share a machine, so a finding about a noisy neighbour is correct, and is allowed.
 #[track_caller]
 fn healthy(cluster: &Cluster, id: &str) -> (Value, String) {
     completed(cluster, id, &["noisy_neighbour"])

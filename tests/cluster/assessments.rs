@@ -251,7 +251,7 @@ fn the_weekly_digest_is_sent_once_across_a_failover_and_shows_each_recipient_onl
     });
     let own = letter_to("ann");
     assert!(own.contains("YOUR JOBS") && !own.contains("ACCOUNT") && !own.contains("zoe"), "{own}");
-    // Recipients are taken in order of name, so the manager has been passed by now.
+    // Recipients are taken in order of name, so the manager has been considered by now.
     assert!(letter_to("zoe").contains("zoes-job"));
     eventually("no digest waits", || {
         let alerts = survivor.try_json(&["alerts", "--all", "--plugin", "weekly-digest"]);

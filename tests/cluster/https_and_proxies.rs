@@ -89,7 +89,7 @@ fn https_beneath_a_path_with_a_proxy_that_names_the_user() {
             "{page}: {response}"
         );
     }
-    // What is hidden from a user is said to be hidden, and is not shown as nothing.
+    // A page says when jobs are hidden from the user, instead of just showing an empty list.
     let stranger = format!("{SECRET}\r\nX-Remote-User: other");
     for page in ["/jobs", "/usage", &format!("/users/{}", job["user"].as_str().unwrap())] {
         let response = ask(&format!("GET {page}"), &stranger);

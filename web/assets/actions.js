@@ -1,4 +1,4 @@
-// Carries out the actions that a page's buttons describe, and shows what came of them.
+// Carries out the actions that a page's buttons describe, and shows their results.
 //
 // A button has these `data-` attributes:
 // - `action`, `method` and `body`: the route under /api/v1, and the JSON to send. The method is POST by default.
@@ -17,7 +17,7 @@ const inFlight = new Set();
 let dismissal = 0;
 
 /**
- * Good news goes away by itself. Anything else stays until the user dismisses it.
+ * Shows an action's result. A success disappears by itself, and anything else stays until the user dismisses it.
  * @param {"fine" | "warning" | "critical"} tone
  * @param {(string | Element)[]} content
  */

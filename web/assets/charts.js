@@ -133,7 +133,7 @@ function touchButtonOf({ target }) {
 document.addEventListener("pointerdown", (event) => {
   if (event.button !== 0 || touchButtonOf(event)) return;
   const pointed = pointedAt(event);
-  // A finger only reads values. If it selected a range, then every swipe would zoom.
+  // A touch only shows values. If it selected a range, then every swipe would zoom.
   if (!pointed || event.pointerType === "touch") return moveCursor(pointed);
   pointed.figure.querySelector(".plot")?.setPointerCapture(event.pointerId);
   moveCursor({ ...pointed, anchor: pointed.second });

@@ -63,7 +63,7 @@ function showTrouble(...why) {
 }
 
 /**
- * Returns whether the user has scrolled back in a log, or has selected text in it that would go.
+ * Returns whether the user has scrolled back in a log, or has selected text in it that the update would remove.
  * @param {Element} log
  * @param {Element | null} newer
  */

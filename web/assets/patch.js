@@ -1,8 +1,8 @@
 // Updates an element in place from newer copies of its HTML.
 //
-// Each copy is compared with the server's previous copy, and not with the page. Only what the server
-// changed is touched, so whatever the user or a script has done to the page stays: typed text, the
-// selection, the focus, open folds, scroll positions and drawn charts.
+// Each copy is compared with the server's previous copy, and not with the page. Only what the server changed is touched, so
+// whatever the user or a script has done to the page stays: typed text, the selection, the focus, expanded sections, scroll
+// positions and drawn charts.
 
 /** @typedef {(shown: Element, newer: Element) => boolean} Postpone Whether to leave an element for a later update. */
 
@@ -21,8 +21,8 @@ function pair(served, shown) {
 }
 
 /**
- * Returns up to three keys by which a node is recognised in a newer copy, with the surest first.
- * A row, a field or a button has only one, or the button under the pointer could turn into another job's.
+ * Returns up to three keys by which a node is recognised in a newer copy, with the surest first. A row, a field or a button has
+ * only one key. With a looser match, the button under the pointer could turn into another job's.
  * @param {Node} node
  * @returns {string[]}
  */

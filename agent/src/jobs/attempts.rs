@@ -97,8 +97,8 @@ fn fresh_stack_profile(dir: &AttemptDir) -> Option<Bytes> {
     if_whole(dir.request_stack_profile().filter(|newer| Some(newer) != older.as_ref()))
 }
 
-/// Whether a desired state would change only the revoked tokens of a job that has no step daemon, and
-/// so has never let a token in.
+/// Whether a new desired state need not be saved. That is so if it changes only the list of revoked
+/// tokens, and the job has no step daemon that could have accepted a token.
 fn can_do_without(dir: &AttemptDir, mut state: DesiredState) -> bool {
     let saved = dir.desired_state();
     state.revoked_tokens.clone_from(&saved.revoked_tokens);

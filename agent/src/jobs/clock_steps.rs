@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::connection::control::StepsByAttempt;
 use crate::state_file;
 
-/// This is saved, so that a clock step is also noticed if it comes while the agent restarts.
+/// The state that is saved to disk, so that a clock step is also noticed if it happens while the
+/// agent restarts.
 #[derive(Clone, Serialize, Deserialize)]
 struct Saved {
     boot: String,

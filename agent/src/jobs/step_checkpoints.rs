@@ -1,5 +1,6 @@
-//! Uploads the steps of each running attempt whose first node this is, so that they outlive this node
-//! and the attempt's supervisor. The final steps go with the attempt's outcome instead.
+//! Uploads the steps of each running attempt that has this node as its first node, so that they
+//! outlive this node and the attempt's supervisor. The final steps go with the attempt's outcome
+//! instead.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -14,8 +15,8 @@ use super::attempts::Attempts;
 use super::checkpoints::{self, Uploader};
 use crate::connection::collector_client::CollectorClient;
 
-/// The most that one attempt uploads, on average. Each checkpoint holds all the steps so far, and the
-/// collectors' journals are slow to free the one that it replaces.
+/// The highest average rate at which one attempt uploads checkpoints. Each checkpoint holds all the
+/// steps so far, and the collectors' journals are slow to free the one that it replaces.
 const BYTES_PER_SECOND: u64 = 100;
 
 /// The progress of an attempt's steps in the latest checkpoint that was stored.

@@ -9,8 +9,9 @@ use anthill_protocol::telemetry::metric::SeriesKey;
 
 /// A job is asleep once this many readings in a row have found nothing changed.
 const MIN_UNCHANGED_READINGS: u32 = 5;
-/// A job that wakes after this many rounds without CPU time may have a dozing supervisor. The
-/// supervisor must time its own doze, since it also runs without the agent, and waits for longer.
+/// After this many rounds in which a job used no CPU time, its supervisor may be dozing (checking
+/// the job less often), and must be told when the job wakes. The supervisor has its own, longer
+/// timer for that, since it also runs without the agent.
 const MIN_IDLE_ROUNDS: u32 = 5;
 /// The most rounds for which values are repeated. The kernel may reclaim a sleeping job's memory.
 const MAX_REPEATS: u32 = 14;

@@ -76,8 +76,8 @@ impl BackgroundSensor {
                     } else {
                         self.interval_rounds
                     };
-                    // Read at multiples of the pause on the wall clock, where PromQL expects the
-                    // slow counters to be fresh.
+                    // Schedule each read for a Unix second that is a multiple of the interval,
+                    // because PromQL takes the slow counters' values only from those seconds.
                     let asked_second = sample.second - (self.round - asked) as i64;
                     self.next_round = asked + pause - asked_second.rem_euclid(pause as i64) as u64;
                     self.exported = exported;

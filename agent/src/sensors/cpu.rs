@@ -78,7 +78,8 @@ fn put_total(times: &Times, sample: &mut Sample) {
     }
 }
 
-/// Writes a CPU's times without their small backward steps, which PromQL would take for resets.
+/// Writes a CPU's times so that they never decrease slightly, which PromQL would mistake for a
+/// counter reset.
 fn export_times(cpu: &str, times: Times, highest: &mut Times, out: &mut GroupWriter) {
     if times[IDLE].zip(highest[IDLE]).is_some_and(|(now, most)| now <= most - RESET_HUNDREDTHS) {
         *highest = times;

@@ -1,8 +1,8 @@
 //! Reads how full the file systems are.
 //!
 //! `statvfs` on a network file system can hang forever, so each is queried on its own thread, one
-//! call at a time, and a hang is itself reported as a metric. So is any file system that is not
-//! known to be local, or whose path leads through such a one.
+//! call at a time, and a hang is itself reported as a metric. The same goes for any file system
+//! that is not known to be local, or that is mounted beneath such a file system.
 
 use std::collections::{BTreeMap, HashSet};
 use std::os::unix::fs::MetadataExt;

@@ -28,7 +28,7 @@ impl Memory {
 
 fn read_vmstat(text: &str, sample: &mut Sample, out: &mut GroupWriter) {
     for line in text.lines() {
-        // Most of the lines are not wanted, so they are judged before they are split.
+        // Most of the lines are not wanted, so they are filtered before they are split.
         let is_exported = match line.as_bytes() {
             [b'p', b'g', b'p', b'g', ..] | [b'p', b's', b'w', b'p', ..] => true,
             [b'p', b'g', ..] => line.contains("fault"),

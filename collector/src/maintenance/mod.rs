@@ -177,7 +177,8 @@ impl Maintenance {
         let budget = self.disk_budget_bytes;
         // A collector that is still copying the journal has not seen which stacks have expired.
         let has_read_journals = self.repairer.has_read_journals();
-        // Stacks expire on every collector at once, so one small budget must not decide for all.
+        // Stacks expire on every collector at once. Use the largest disk budget, so that one small
+        // disk does not delete the stacks of the whole cluster.
         let mut reports = self.mesh.reports();
         let peers_budget = self.mesh.reachable().iter().try_fold(0, |largest: u64, peer| {
             Some(largest.max(reports.remove(peer)?.disk_budget_bytes?))

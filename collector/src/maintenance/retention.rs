@@ -83,7 +83,8 @@ impl Store {
         for resolution in [Resolution::Raw, Resolution::Rollup] {
             while self.expire_oldest(resolution, limits[resolution as usize])? {}
         }
-        // Overviews stand in for both samples and rollups, so they go once both have gone.
+        // Queries read overviews in place of both samples and rollups, so an overview is deleted
+        // only once both of those have expired.
         let [samples_end, rollups_end] =
             [Resolution::Raw, Resolution::Rollup].map(|resolution| self.watermarks.get(resolution));
         self.overviews.expire(samples_end.min(rollups_end))?;

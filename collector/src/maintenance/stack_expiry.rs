@@ -1,8 +1,8 @@
 //! Keeps jobs' call stacks within a part of the disk budget. Users can create any number of stack
 //! archives by running jobs, and those would otherwise push everyone's samples out.
 //!
-//! A new job's stacks are always stored. The room is made by the user whose stacks take the most,
-//! who loses those of their oldest job.
+//! A new job's stacks are always stored. To make room, the user whose stacks take the most space
+//! loses the stacks of their oldest job.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};

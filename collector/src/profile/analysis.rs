@@ -66,8 +66,8 @@ fn ranks(
     attempt_profiles: &[(Name, AttemptProfile)],
 ) -> Vec<RankView> {
     let seen = attempt_profiles.iter().flat_map(|(node, attempt_profile)| {
-        // A rank's own figure can count mapped files and shared pages that the job's peak on its
-        // node rightly leaves out.
+        // Cap each rank's peak at the job's peak on its node. A rank's figure can count mapped
+        // files and shared pages, which the job's figure leaves out.
         let ceiling = attempt_profile.memory_peak_bytes.or(usage.memory_peak_bytes);
         attempt_profile.ranks.iter().map(move |one| {
             let memory_peak_bytes = one.memory_peak_bytes.min(ceiling.unwrap_or(u64::MAX));

@@ -8,7 +8,7 @@ use super::{ProfileInput, Profiles};
 use crate::error::Result;
 use crate::storage::assessment::{AssessedFinding, Assessment, CodeUse};
 
-/// The kind of finding from whose start a job's CPU time no longer counts as used.
+/// The kind of finding that reports a deadlock. CPU time after the deadlock began counts as wasted.
 const DEADLOCK: &str = "deadlock";
 /// The most functions, and the most libraries, that are kept of a job.
 const MAX_HOTSPOTS: usize = 8;

@@ -38,7 +38,7 @@ use crate::storage::store::Store;
 use source::ClusterSource;
 use totals::Totals;
 
-/// The longest that a query may take, including its wait for a turn.
+/// The longest that a query may take, including the time that it waits for other queries.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 /// How many queries a collector evaluates at once. This bounds their memory in all.
 const MAX_RUNNING_QUERIES: usize = 4;
@@ -77,7 +77,7 @@ pub struct PromqlEngine {
     totals: Totals,
 }
 
-/// Tells a query that is running on another thread when its caller has gone.
+/// Tells a query that is running on another thread that its caller has stopped waiting.
 struct AbandonOnDrop(Arc<AtomicBool>);
 
 impl Drop for AbandonOnDrop {

@@ -212,7 +212,8 @@ impl ClusterSource {
         Ok(())
     }
 
-    /// Whether the node's last row is merely the latest, although it may be old by a slow clock.
+    /// Whether the node is still sending samples, so that its series must not end at its last row.
+    /// That row can look old if the node's clock is slow.
     fn is_still_sending(&self, node: &Name, rows: &NodeRows) -> bool {
         rows.last_ms().is_some_and(|last_ms| self.now_ms - last_ms < LOOKBACK_MS)
             && self.engine.queries.mesh.live().heartbeat(node).is_some_and(|it| it.is_fresh())
@@ -229,7 +230,8 @@ impl ClusterSource {
             return Ok(None);
         }
         let labels = labels_of(node, key);
-        // `up` is made for every node, so a sensor's series of that name would be a duplicate.
+        // Anthill generates `up` for every node, so a sensor's series of that name would be a
+        // duplicate.
         Ok(labels.filter(|labels| labels.get(METRIC_NAME) != UP.0 && selector.matches(labels)))
     }
 

@@ -34,7 +34,7 @@ impl Piece<'_> {
         self.block.times.at(self.rows.end - 1)
     }
 
-    /// How long each row stands for the node, unless another follows.
+    /// How long a row's values stay current if no other row follows.
     fn lifetime_ms(&self) -> i64 {
         if self.kind() == BlockKind::Chunk { STALE_AFTER_MS } else { BUCKET_MS + STALE_AFTER_MS }
     }
@@ -183,7 +183,8 @@ pub(super) struct SeriesBuffer {
     ends: Option<WindowEnds>,
     times_ms: Vec<i64>,
     values: Vec<f64>,
-    /// How many samples each value stands for, as far as the last one that is not from a chunk.
+    /// How many raw samples each value represents. The list ends with the last value that comes
+    /// from a rollup or an overview.
     counts: Vec<f64>,
     /// When the series goes stale unless it has another sample, or `None` if it is stale already.
     expires_ms: Option<i64>,
@@ -317,9 +318,11 @@ impl SeriesBuffer {
         self.values.push(self.total);
     }
 
-    /// Shifts the running sums from `start` on, so that they lead up to the real total that follows
-    /// them. Otherwise the step to that total would look like a burst. If the total is the smaller,
-    /// the counter was reset, so the sums from before it can have begun stay as they are.
+    /// Rollups hold only a counter's increases, so the values from `start` on are sums from an
+    /// arbitrary origin. This shifts them so that they lead up to `total`, the first real reading
+    /// that follows. Otherwise the jump to `total` would look like a burst. If `total` is below the
+    /// last sum, the counter was reset, and the sums that would become negative are left as they
+    /// are.
     fn anchor(&mut self, start: usize, total: f64) {
         /// Rollups hold about seven digits, so a sum may be slightly too high without a reset.
         const TOLERANCE: f64 = 1e-5;

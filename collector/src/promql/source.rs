@@ -20,8 +20,8 @@ use crate::error::HistoryError;
 
 /// How far back a plain selector looks for a series' last sample.
 pub(super) const LOOKBACK_MS: i64 = 300_000;
-/// How far back a figure that has no history is taken to hold. A client's "now" is slightly in the
-/// past, and Grafana rounds it down to a step.
+/// For a series of which only the current value is known, how far into the past that value is
+/// reported. A client's "now" is slightly in the past, and Grafana rounds it down to a step.
 const PRESENT_MS: i64 = 60_000;
 
 impl From<HistoryError> for Error {
@@ -40,7 +40,7 @@ pub(super) struct ClusterSource {
     pub(super) runtime: Handle,
     pub(super) now_ms: i64,
     pub(super) deadline: Instant,
-    /// Whether the caller has gone.
+    /// Whether the caller has stopped waiting for the answer.
     pub(super) is_abandoned: Arc<AtomicBool>,
     /// Whether decoded blocks are kept for later queries.
     pub(super) is_cached: bool,
@@ -49,7 +49,7 @@ pub(super) struct ClusterSource {
     pub(super) fetch_figures: Box<dyn Fn() -> Figures + Send + Sync>,
     pub(super) figures: OnceLock<Figures>,
     pub(super) warnings: Mutex<BTreeSet<String>>,
-    /// The collectors that have kept this query waiting in vain. They are not asked again.
+    /// The collectors that did not answer this query in time. They are not asked again.
     pub(super) stalled_peers: Mutex<BTreeSet<Name>>,
 }
 

@@ -12,13 +12,14 @@ const MAX_SAMPLES: i64 = 20_000;
 /// The times at which to sample, in ascending order.
 pub(super) struct StepTimes {
     times_ms: Vec<i64>,
-    /// The start of the period, if a series that lives only between two times must be sampled too.
+    /// The start of the period, if a series that begins and ends between two consecutive times must
+    /// get a sample too.
     short_lived_from_ms: Option<i64>,
 }
 
 impl StepTimes {
-    /// Regular samples, or only the query's own steps for a plain selector, and for windows so short
-    /// that regular samples would miss them.
+    /// Chooses times at a regular interval. For a plain selector, and for windows so short that
+    /// regular samples would miss them, the times are the query's own steps instead.
     pub(super) fn new(selection: &Selection, now_ms: i64) -> Self {
         let first_ms = *selection.times_ms.start();
         let last_ms = *selection.times_ms.end();
@@ -55,7 +56,8 @@ impl StepTimes {
         self.times_ms.get(start..end).unwrap_or_default()
     }
 
-    /// The time of the one sample of a series whose whole life is between two of the times.
+    /// If a series begins and ends between two consecutive times, returns the time of its one
+    /// sample.
     fn short_life(&self, period: &Range<i64>) -> Option<i64> {
         let first_ms = period.start.max(self.short_lived_from_ms?);
         (first_ms < period.end && first_ms <= *self.times_ms.last()?).then_some(first_ms)

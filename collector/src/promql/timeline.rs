@@ -62,7 +62,8 @@ impl Intervals {
     }
 }
 
-/// Adds up amounts that are held for a while, in constant time for each however long it is held.
+/// Totals, for each interval, amounts that are each held for some period. Adding an amount takes
+/// constant time, however many intervals its period spans.
 struct Occupancy {
     intervals: Intervals,
     /// For each interval, the sum of its changes, and of each change times the rest of the interval.
@@ -93,7 +94,8 @@ impl Occupancy {
             let start_ms = self.intervals.from_ms + index as i64 * self.intervals.length_ms;
             let mean = level + weighted / self.intervals.rest_ms(index, start_ms);
             level += change;
-            // Adding and subtracting fractions can leave a trace where there should be nothing.
+            // Adding and subtracting fractions can leave a rounding error where the total should be
+            // zero.
             Some(if mean < 1e-6 { 0.0 } else { rounded(mean) })
         });
         means.collect()
@@ -155,7 +157,8 @@ fn from_jobs(index: &IndexedJobs, cluster: &ClusterFacts, intervals: Intervals) 
             offered[resource].add(&span.period_ms, available);
         }
     }
-    // The offer is unknown where no node had the resource, and zero where all of those were down.
+    // The amount offered is unknown while no node had the resource, and zero while all the nodes
+    // that had it were down.
     let if_installed = |(offered, installed): (Option<f64>, Option<f64>)| {
         offered.filter(|_| installed > Some(0.0))
     };
@@ -190,7 +193,8 @@ impl PromqlEngine {
     ) -> Result<ClusterTimeline, ApiError> {
         let now = Timestamp::now().as_second();
         let first_stored = self.first_stored_second().await?.unwrap_or(now);
-        // The store knows only the hour, and a new cluster would be drawn as a sliver of it.
+        // The store knows only the hour of its first sample. Start from the first node's joining if
+        // that is in the same hour, or a new cluster's chart would be mostly empty.
         let first_join = cluster.nodes.values().map(|node| node.joined_ms / 1000).min();
         let in_that_hour = first_join.filter(|at| (first_stored..first_stored + HOUR).contains(at));
         let first_sample = in_that_hour.unwrap_or(first_stored);

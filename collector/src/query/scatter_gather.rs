@@ -142,7 +142,7 @@ impl QueryEngine {
     }
 
     /// Asks one collector after another for longer copies, and returns those that did not answer.
-    /// `stalled` has the collectors that have kept the query waiting in vain, which are skipped.
+    /// `stalled` has the collectors that did not answer this query in time, which are skipped.
     pub(crate) async fn ask_in_turn<'a, G: Gathering>(
         &self,
         collectors: &'a [Name],

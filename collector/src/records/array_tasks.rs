@@ -28,7 +28,7 @@ fn summarise(id: JobId, job: &IndexedJob) -> TaskSummary {
 
 impl Records {
     /// Every task of `array` that history has a record of, ordered by index. With a viewer, only
-    /// the tasks that the viewer may look into.
+    /// the tasks whose details the viewer may see.
     pub async fn array_tasks(
         &self,
         array: JobId,

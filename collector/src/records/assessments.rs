@@ -11,15 +11,16 @@ use crate::storage::assessment::Assessment;
 use crate::storage::entry::JournalEntry;
 use crate::storage::store::Store;
 
-/// The most waiting jobs that are looked at in one search. A collector finds its own share among
-/// them, however long the backlog is.
+/// The most waiting jobs that are looked at in one search. A collector looks among them for the
+/// jobs that it is responsible for, however long the backlog is.
 const MAX_EXAMINED_JOBS: usize = 2000;
 const MAX_AWAITED_JOBS: usize = 100;
 /// How long after a job's end any collector may assess it.
 const TAKEOVER_DELAY: SignedDuration = SignedDuration::from_mins(10);
 
-/// Chooses this collector's own jobs, or if it has none, the others' overdue jobs. The collector
-/// that is responsible for a job does not know that it waits if release 0.1 indexed its summary.
+/// Chooses the jobs that this collector is responsible for or, if there are none, other collectors'
+/// overdue jobs. Taking those over matters after an upgrade: a collector does not know that a job
+/// awaits an assessment if it indexed the job's summary under release 0.1.
 pub(crate) fn share_of(
     waiting: Vec<JobRecord>,
     is_own: impl Fn(&JobRecord) -> bool,

@@ -28,7 +28,8 @@ impl Records {
             Ok(entries)
         });
         let stored = stored.await?;
-        // The next leader compares the nodes with its own copy, so that must not wait for repair.
+        // Replicate now instead of leaving it to repair, because the next leader compares the nodes
+        // with its own copy of these entries.
         if !stored.is_empty() {
             self.replicate(stored).await;
         }

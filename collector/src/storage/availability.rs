@@ -1,8 +1,8 @@
 //! The history of what each node offered, and of when it was down or booked for maintenance.
 //!
-//! The journal holds one entry for each change of a node's status, and one for each maintenance.
-//! A node's status at any time is that of its latest change before then, so copies merge as a plain
-//! union, and a wrong or missing entry is put right by the next one.
+//! The journal holds one entry for each change of a node's status, and one for each maintenance. A
+//! node's status at any time is that of its latest change before then, so copies merge as a plain
+//! union, and a wrong or missing entry is corrected by the next one.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -173,8 +173,8 @@ impl IndexedJobs {
         spans
     }
 
-    /// Finds the jobs that ran inside maintenance, or on a node that had fallen silent. Whether the
-    /// latter did is known only afterwards, from their records.
+    /// Finds the jobs that ran inside maintenance, or on a node that had fallen silent. Whether a
+    /// job went on running on a silent node is known only afterwards, from its record.
     fn held_during_outages<'a>(
         &self,
         spans: &BTreeMap<&'a Name, Vec<Span>>,

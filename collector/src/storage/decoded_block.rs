@@ -34,7 +34,7 @@ pub(crate) enum BlockKind {
     Rollup,
 }
 
-/// Is the same for every copy of one node's block.
+/// Identifies one of a node's blocks. Every copy of the block has the same id.
 pub(crate) type BlockId = (BlockKind, ChunkId);
 
 /// Which figure of a gauge's rollup stands for its samples.
@@ -289,7 +289,7 @@ pub(crate) enum Place {
     Overview { day: u64, version: u64, node: Name },
 }
 
-/// The blocks in one [`Place`]. Only a day's overview can have other than one.
+/// The blocks in one [`Place`]. There is exactly one, except in a day's overview.
 pub(crate) type Blocks = Arc<[Arc<DecodedBlock>]>;
 
 fn size_of_all(blocks: &Blocks) -> usize {
@@ -313,7 +313,8 @@ pub(crate) struct BlockCache {
 }
 
 impl BlockCache {
-    /// Returns the first half of the keys for this filter's blocks, and notes that the cache is in use.
+    /// Returns the filter's hash, which together with a [`Place`] makes a key of the cache, and
+    /// notes that the cache is in use.
     pub(crate) fn begin(&self, filter: &ColumnFilter) -> u64 {
         self.entries.write().used_at = Some(Instant::now());
         std::hash::BuildHasher::hash_one(&self.hasher, filter)

@@ -225,7 +225,8 @@ impl Journal {
         Ok(())
     }
 
-    /// Frees the space of expired stacks, in the files of which they take a good part.
+    /// Frees the space of expired stacks, in each file where they reach the share that
+    /// `COMPACTION_DIVISOR` sets.
     pub(crate) fn compact(&self) -> Result<()> {
         let Some(_copying) = self.copying.try_lock() else { return Ok(()) };
         for (file, replaced_bytes) in self.catalog.replaced_bytes()? {

@@ -64,7 +64,8 @@ impl Store {
         let samples = SampleStore::open(dir, &catalog, disk_guard.clone())?;
         let are_all_upgraded = dir.join(ALL_STORE_STACKS).exists();
         if are_all_upgraded {
-            // The remedy for a damaged `format` file is to delete it, which lowers the format.
+            // Write the format again at each start. Admins are told to delete a damaged `format`
+            // file, and a new one begins at the first format.
             disk::raise_format(dir)?;
         }
         samples.may_store_decimals.store(are_all_upgraded, Ordering::Relaxed);

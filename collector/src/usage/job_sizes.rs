@@ -20,7 +20,8 @@ impl UsageReporter {
         viewer: Option<Viewer>,
         live: LiveUsage,
     ) -> Result<Vec<JobSizeRow>, ApiError> {
-        // This also corrects the ends of lost jobs. If the disk is full, the report does without.
+        // This also corrects the ends of lost jobs. If the disk is full, the report is made without
+        // those corrections.
         let _ = self.fill_in_unmeasured().await;
         let [from, to] = [wanted.period.start, wanted.period.end].map(Some);
         let query = UsageQuery { from, to, viewer, ..UsageQuery::default() };

@@ -95,7 +95,8 @@ impl UsageReporter {
             && let Some(last_sign) = self.last_sign(uncorrected, summary).await?
         {
             // Only the total of its suspensions is kept. If the attempt was suspended when it was
-            // lost, that total covers all the time after the last sign, which is then free already.
+            // lost, that total covers all the time after the last sign, which is therefore not
+            // charged anyway.
             let is_free =
                 past.suspended_ms as i128 >= noticed.duration_since(last_sign).as_millis();
             past.ended_at =

@@ -50,7 +50,7 @@ pub(super) struct Table<'a> {
     finding: FindingFilter,
     /// The rows to which further jobs may add. A table by job has none.
     groups: FxHashMap<Key, UsageSum>,
-    /// For each selection, how many rows come before it, and the rows up to its end.
+    /// For each selection, how many of the best rows it skips, and the best rows up to its end.
     selections: Vec<(usize, TopList<Row, RowOrder<'a>>)>,
 }
 

@@ -66,7 +66,8 @@ impl UsageReporter {
         nodes: BTreeMap<Name, NodeOffer>,
         live: LiveUsage,
     ) -> Result<Utilization, ApiError> {
-        // This also corrects the ends of lost jobs. If the disk is full, the report does without.
+        // This also corrects the ends of lost jobs. If the disk is full, the report is made without
+        // those corrections.
         let _ = self.fill_in_unmeasured().await;
         let now = Timestamp::now();
         let period_ms = period.start.as_millisecond()..period.end.min(now).as_millisecond();

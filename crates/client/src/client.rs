@@ -134,7 +134,7 @@ impl Client {
     pub async fn request<T: FromResponse>(&self, request: Request) -> Result<T, ApiError> {
         if let Some(part) = upgrade_check::newer_part(&request) {
             // The first release cannot read a request for the budgets, so that request shows
-            // whether one of its daemons is on the way.
+            // whether a daemon of that release handles this client's requests.
             self.send(Request::Budgets, part).await?;
         }
         T::from_response(self.send(request, "this command").await?)

@@ -20,7 +20,8 @@ pub trait Source: Sync {
     /// evaluates the query in parallel.
     fn select(&self, selection: &Selection<'_>, sink: &Sink<'_>) -> Result<(), Error>;
 
-    /// Whether the query's time is up, or its caller has gone. This is asked about once a series.
+    /// Whether the query's time is up, or its caller has stopped waiting. This is called roughly
+    /// once for each series.
     fn is_cancelled(&self) -> bool;
 }
 

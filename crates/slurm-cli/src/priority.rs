@@ -44,7 +44,7 @@ impl Factors {
         }
     }
 
-    /// Returns the priority. Slurm keeps zero for held jobs.
+    /// Returns the priority, which is at least 1 because zero means "held" in Slurm.
     pub(crate) fn sum(self) -> i64 {
         (SITE_POINTS + self.age + self.fair_share + self.size + self.qos - self.nice).max(1)
     }

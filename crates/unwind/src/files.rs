@@ -61,7 +61,7 @@ pub(crate) fn open_regular(path: &Path) -> Option<(File, Metadata)> {
     Some((file, metadata))
 }
 
-/// The path by which we reach an absolute path of the process's mount namespace.
+/// The path by which the profiler reaches an absolute path of the process's mount namespace.
 pub(crate) fn in_root_of(pid: i32, path: &Path) -> PathBuf {
     Path::new(&format!("/proc/{pid}/root")).join(path.strip_prefix("/").unwrap_or(path))
 }

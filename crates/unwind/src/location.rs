@@ -16,7 +16,7 @@ pub(crate) enum LocationKind {
     /// Code that was compiled at run time, with its name if a perf map has one.
     Jit(Option<JitName>),
     Python(PythonLine),
-    /// An address at which the process had no code by the time that we looked.
+    /// An address at which the process had no code by the time that it was looked up.
     Unknown,
     /// The return from a signal handler to the interrupted code.
     Signal,

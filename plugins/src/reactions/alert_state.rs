@@ -165,7 +165,8 @@ impl AlertTracker {
             }
             // Actions that undo something done before a silence still run.
             (AlertAction::Queue(QueueAction::Resume), AlertState::Resolved) => None,
-            // A receiver that was told of the firing would otherwise believe in it forever.
+            // A receiver that was told of the firing must be told of the end, or it would show the
+            // alert as firing forever.
             (
                 AlertAction::Alertmanager(_)
                 | AlertAction::Webhook(_)

@@ -49,7 +49,7 @@ fn running_nodes(job: &JobRecord, nodes: usize) -> Vec<Name> {
     running.map(|share| share.node.clone()).collect()
 }
 
-/// What a job's nodes say of it while it is running on them.
+/// The attempt profiles that a running job's nodes report when they are asked.
 pub(crate) struct LiveProfiles {
     pub(crate) attempt_profiles: Vec<(Name, AttemptProfile)>,
     /// Whether the job may have steps that its first node has not reported.
@@ -212,8 +212,8 @@ impl AgentQueries {
         reported
     }
 
-    /// Renews the recent totals of all the running jobs. The nodes are asked in batches, so that
-    /// their samples are not delayed.
+    /// Refreshes the cache of running jobs' usage so far (see `recent_totals`). The nodes are asked
+    /// in batches, so that their samples are not delayed.
     pub(crate) async fn renew_recent_totals(&self, jobs: &[(AttemptId, Vec<Name>)]) {
         let mut reported = Totals::new();
         for batch in nodes_to_remember(jobs).chunks(NODES_PER_BATCH) {

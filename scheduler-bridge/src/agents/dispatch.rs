@@ -127,8 +127,8 @@ impl AgentSessions {
         error
     }
 
-    /// Registers an agent: brings the committed state, and our copy of it, up to date with its
-    /// hello.
+    /// Registers an agent: brings the committed state, and this collector's copy of it, up to date
+    /// with its hello.
     async fn register_agent(
         &self,
         agent: &Identity,
@@ -155,8 +155,8 @@ impl AgentSessions {
             .reserve(node.as_str(), self.registration_slots.max_request_bytes())
             .await;
         retry_until_quorum(|| self.consensus.catch_up()).await?;
-        // A collector of the first release would drop the size from its copy of the inventory, and
-        // after its upgrade would disagree with the others about which jobs to admit.
+        // A collector of the first release would drop `tmp_bytes` from its copy of the inventory,
+        // and after its upgrade would disagree with the others about which jobs to admit.
         let is_old =
             |name: &Name| self.mesh.version_of(name).is_some_and(|it| is_first_release(&it));
         let has_old_collector = self.mesh.settings().active_collectors().any(is_old);

@@ -1,4 +1,4 @@
-//! Words the weekly digest.
+//! Writes the text of the weekly digest.
 
 use std::fmt;
 
@@ -69,7 +69,7 @@ pub(super) struct Digest<'a> {
     pub(super) base_url: &'a str,
 }
 
-/// Keeps a name that a user chose from adding lines to another user's e-mail.
+/// Puts a user's text on one short line, so that it cannot add lines to another user's e-mail.
 fn inline(text: &str) -> String {
     format!("{:.80}", text.replace(|c: char| c.is_control() || c.is_whitespace(), " "))
 }

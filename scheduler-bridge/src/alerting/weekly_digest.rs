@@ -33,7 +33,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const SEND_DELAY: SignedDuration = SignedDuration::from_hours(1);
 /// The most digests that wait for the mail server. A digest is computed at each try to send it.
 const MAX_UNSENT: usize = 16;
-/// How long one reading of the running jobs serves, since taking it asks every busy node.
+/// How long the running jobs' usage is reused, since fetching it asks every busy node.
 const LIVE_USAGE_TTL: Duration = Duration::from_secs(60);
 const MAX_MEMBERS: usize = 10;
 const MAX_WASTEFUL_JOBS: usize = 3;

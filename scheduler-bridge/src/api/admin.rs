@@ -298,7 +298,8 @@ impl Api {
                 Ok(applied.revision.index.to_string())
             }
             AdminRequest::Rules(changes) => {
-                // Raft's entry has room for only one action, which gives the count.
+                // Record each change in the admins' log directly. Raft's entry has room for only
+                // one admin action, which gives just the number of changes.
                 let actions =
                     changes.iter().map(|it| caller.admin_action(id, describe_rule_change(it)));
                 let actions = Vec::from_iter(actions);

@@ -21,7 +21,8 @@ use super::Api;
 use crate::auth::caller::Caller;
 use crate::auth::tokens::{FEED_SECONDS, TokenPurpose};
 
-/// How long a request waits for its credential to be listed.
+/// How long a request waits for its credential to be added to its user's list, which is kept in the
+/// replicated state.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a collector checks that a credential in use is listed.
 const CHECK_INTERVAL: Duration = Duration::from_secs(60);
@@ -62,7 +63,8 @@ fn revocation_of(token: &TokenRef) -> SettingsChange {
     SettingsChange::RevokeTokensOf(token.user.clone(), Some((token.id, token.expires)))
 }
 
-/// Waits for a listing, but not for so long that a slow leader would hold up the request.
+/// Waits for a credential to be listed, but not for so long that a slow leader would hold up the
+/// request.
 async fn await_listing(listing: impl Future) {
     let _ = timeout(LISTING_TIMEOUT, listing).await;
 }
@@ -250,7 +252,7 @@ impl Api {
         })
     }
 
-    /// Revokes a session. It stays pending if the failure is one that a retry could mend.
+    /// Revokes a session. It stays pending if a retry could succeed.
     async fn commit_sign_out(&self, session: &TokenRef) -> Result<(), ApiError> {
         let result = self.commit_revocation(revocation_of(session)).await;
         if !matches!(result, Err(ApiError::NotNow(_) | ApiError::Unavailable(_))) {

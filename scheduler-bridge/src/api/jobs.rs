@@ -125,8 +125,8 @@ impl Api {
         }))
     }
 
-    /// Refuses to exclude an unknown node. This check is not part of admission, because a log may
-    /// hold such jobs from before it.
+    /// Refuses a job that excludes an unknown node. This check is not part of admission, because
+    /// Raft's log may hold such jobs from before the check existed, and they must replay unchanged.
     pub(super) async fn check_excluded_nodes(
         &self,
         names: &BTreeSet<Name>,

@@ -39,7 +39,7 @@ fn check_ready(machine: &Machine) -> Result<(), ApiError> {
     let why = if version.as_deref().is_some_and(is_first_release) {
         "runs a release that cannot change its keys; upgrade it or revoke it first"
     } else if *role == Role::Collector && !is_up {
-        // A collector that missed the rotation would believe forged peers when it came back.
+        // A collector that missed the rotation would trust forged peers when it came back.
         "is unreachable; start it or revoke it first"
     } else {
         return Ok(());
@@ -47,7 +47,7 @@ fn check_ready(machine: &Machine) -> Result<(), ApiError> {
     Err(ApiError::Invalid(format!("the {role} {name} {why}")))
 }
 
-/// Checks that a rotation which began now would carry every running machine along.
+/// Checks that a rotation which began now would lock out no running machine.
 fn check_all_ready(settings: &Settings, machines: &[Machine]) -> Result<(), ApiError> {
     machines.iter().try_for_each(check_ready)?;
     let is_unrecorded = |one: &&Machine| {

@@ -141,7 +141,7 @@ impl Api {
         self.consensus.scheduler().priorities(query, is_visible, Timestamp::now())
     }
 
-    /// Lists the tasks of an array that the caller may look into, by index.
+    /// Lists the tasks of an array whose details the caller may see, by index.
     pub(crate) async fn array_tasks(
         &self,
         caller: &Caller,

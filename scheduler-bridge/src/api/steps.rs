@@ -1,5 +1,5 @@
-//! Handles requests to list and signal a job's steps, and opens the way into a job that has no step
-//! daemon. These go straight to the job's nodes, and commit nothing.
+//! Handles requests to list and signal a job's steps, and starts a step daemon for a job that has
+//! none. These requests go straight to the job's nodes, and commit nothing.
 
 use anthill_protocol::JobId;
 use anthill_protocol::api::steps::{JobSteps, StepView};

@@ -29,7 +29,7 @@ fn finding_kind(typed: &str, kinds: &[String]) -> Option<String> {
     alike.clone().find(|kind| *kind == typed).or(alike.next()).map(Into::into)
 }
 
-/// Whether the job was stopped, as a deadlocked job has to be.
+/// Whether the job was cancelled or timed out. A deadlocked job never ends by itself.
 fn was_stopped(job: &JobRecord) -> bool {
     matches!(job.state, JobState::Timeout | JobState::Cancelled)
 }

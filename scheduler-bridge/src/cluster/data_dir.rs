@@ -84,7 +84,7 @@ fn save_authority(dir: &Path, authority: &Authority) -> Result<()> {
 }
 
 /// Saves a rotation's authority and returns true, but only once the saved settings name it.
-/// Otherwise a collector could restart with the new key, and still believe old certificates.
+/// Otherwise a collector could restart with the new key, and still trust old certificates.
 pub(super) fn replace_authority(dir: &Path, authority: &Authority) -> Result<bool> {
     let rotation = load_settings(dir)?.keys.rotation;
     let is_named = rotation.is_some_and(|rotation| rotation.authority == authority.certificate());

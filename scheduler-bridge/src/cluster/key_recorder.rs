@@ -1,5 +1,6 @@
-//! Commits the public keys that machines show to this collector. A rotation needs them to tell a
-//! machine from someone who has forged its certificate, and counts by them who has moved.
+//! Commits the public keys that machines show to this collector. A rotation, which replaces the
+//! certificate authority, needs these keys to distinguish a machine from someone who has forged its
+//! certificate. The reports also show which machines have moved to the new authority.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;

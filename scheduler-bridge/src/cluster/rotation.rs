@@ -39,8 +39,8 @@ pub(crate) struct KeyRotator {
 }
 
 impl KeyRotator {
-    /// Begins a rotation. It replaces one that is in progress, which is also the way out if that
-    /// one's key was lost with its collector.
+    /// Begins a rotation. It replaces one that is in progress, which is also how to recover if the
+    /// collector that had that rotation's key was lost.
     pub(crate) async fn begin(&self, action: AdminAction) -> Result<(), ApiError> {
         let failed = |error: BridgeError| ApiError::Invalid(error.to_string());
         let after = self.mesh.settings().keys.rotation_revision();

@@ -103,7 +103,8 @@ impl AvailabilityRecorder {
         loop {
             tokio::time::sleep(CHECK_INTERVAL).await;
             let Some(leading_since) = self.consensus.leading_since() else { continue };
-            // A leader that is cut off would take every node behind the cut for silent.
+            // A leader that is cut off from the others would wrongly record every node that it
+            // cannot reach as silent.
             if self.consensus.quorum_error().is_some() || !self.consensus.has_complete_copy() {
                 continue;
             }
@@ -156,7 +157,8 @@ mod tests {
     use super::*;
 
     /// Observes a node at each of the times, in seconds, and returns the entries that this writes.
-    /// A node that has no silence reports, and `None` stands for a node that was removed.
+    /// A silence of `None` means that the node is reporting, and a node of `None` that it was
+    /// removed.
     fn entries(observations: &[(i64, Option<&Node>, Option<u64>)]) -> Vec<(i64, u32, bool)> {
         let mut history = Availability::default();
         let mut written = Vec::new();

@@ -26,7 +26,7 @@ impl LiveUsageSource {
         scheduler.jobs().values().filter_map(|job| running_attempt(&job.record)).collect()
     }
 
-    /// Keeps the recent totals fresh, for as long as the collector runs.
+    /// Keeps the cache of running jobs' usage fresh, for as long as the collector runs.
     pub(crate) async fn renew_totals(&self) -> Infallible {
         loop {
             tokio::time::sleep(RENEWAL_INTERVAL).await;

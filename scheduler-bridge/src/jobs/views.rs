@@ -1,7 +1,7 @@
 //! Builds the job views that users see, by combining live state with committed state.
 //!
 //! Another user's job is reported as nonexistent, unless the caller is an admin or manages the
-//! job's account, or the site has opened its jobs up. Lists show more; see `visibility`.
+//! job's account, or the setting `open-jobs` is on. Lists show more; see `visibility`.
 
 use std::sync::Arc;
 
@@ -36,7 +36,8 @@ fn share_views(shares: &[NodeShare]) -> Vec<ShareView> {
     shares.iter().map(view).collect()
 }
 
-/// Names the events for which a job asked for mail. A job that gives a recipient alone means its end.
+/// Names the events for which a job asked for mail. A job that names only a recipient gets mail at
+/// its end.
 fn mail_events(requested: &Resources) -> Vec<String> {
     let by_default =
         (requested.mail.is_some() && requested.mail_on.is_empty()).then_some(MailEvent::End);

@@ -1,7 +1,7 @@
 //! Decides how much of each job a caller sees in a list.
 //!
 //! Owners and admins see all of a job. Its account's managers see it redacted, and so does everyone
-//! if the site has opened its jobs up. Other users see only its outline, while it is in the queue.
+//! if the setting `open-jobs` is on. Other users see only its outline, while it is in the queue.
 
 use anthill_protocol::api::search::{JobFilter, Viewer};
 use anthill_protocol::api::view::JobView;
@@ -71,7 +71,7 @@ fn outline(job: &JobRecord) -> JobRecord {
 }
 
 impl JobViews {
-    /// Returns whose jobs the caller may look into, or `None` if that is everyone's.
+    /// Returns whose jobs the caller may see in detail, or `None` if that is everyone's.
     pub(crate) fn viewer(&self, caller: &Caller) -> Option<Viewer> {
         (!self.auth.sees_all_jobs(caller)).then(|| self.restricted_viewer(&caller.user))
     }
@@ -112,7 +112,7 @@ impl JobViews {
     }
 
     /// Builds the view of each job in a list. With `is_live`, the views of the jobs that the viewer
-    /// may look into include their usage so far.
+    /// may see in detail include their usage so far.
     pub(crate) async fn listed_views(
         &self,
         caller: &Caller,

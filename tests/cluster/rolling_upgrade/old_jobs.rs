@@ -91,8 +91,8 @@ impl OldJobs {
         self.single.clone()
     }
 
-    /// Starts a node's limited job. A job from the start of the upgrade might not outlast the
-    /// collectors' restarts.
+    /// Starts the job that reaches its time limit on this node. A job from the start of the upgrade
+    /// might not outlast the collectors' restarts.
     pub(super) fn before_stop(&mut self, site: &EnrolledCluster, machine: &str) {
         if NODES.contains(&machine) {
             let limit = format!("{TIME_LIMIT_SECONDS}s");

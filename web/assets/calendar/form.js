@@ -238,7 +238,7 @@ form.addEventListener("submit", (event) => {
 });
 // The second click of a double click on a lane would land on whichever button has opened under it.
 form.addEventListener("click", (event) => event.detail > 1 && event.target instanceof HTMLButtonElement && event.preventDefault());
-// The block that opened the form may have been drawn anew since, and then cannot get the focus back.
+// The reservation's element that opened the form may have been redrawn since, and then cannot get the focus back.
 dialog.addEventListener("close", () => {
   const block = grid.querySelector(`[data-id="${draft.one?.id}"]`) ?? part("book");
   if (block instanceof HTMLElement && document.activeElement === document.body) block.focus({ preventScroll: true });

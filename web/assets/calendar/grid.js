@@ -1,4 +1,4 @@
-// Fetches the reservations of the days that are shown, and draws them in one lane for each node.
+// Fetches the reservations of the days that are shown, and draws each as a *block* in its node's row, which is called a *lane*.
 
 import { api } from "../api.js";
 import { element, isMember, isOver, mayChange, part, size, slotOf } from "./reservations.js";
@@ -137,7 +137,7 @@ export function draw() {
 }
 
 /**
- * Stops or resumes drawing, which would take the lanes from under a drag.
+ * Pauses or resumes drawing. A redraw during a drag would replace the elements under the pointer.
  * @param {boolean} isOn
  */
 export function freeze(isOn) {

@@ -1,4 +1,4 @@
-// What a click or a drag does on the grid. A finger only taps, because its swipe must scroll the grid.
+// What a click or a drag does on the grid. On a touch screen only taps count, because a swipe must scroll the grid.
 
 import { open } from "./form.js";
 import { days, draw, find, freeze, grid, local, place } from "./grid.js";
@@ -61,7 +61,7 @@ async function move(one, slot) {
   }
 }
 
-/** Withdraws the offers for a refused move once its reservation has changed or is out of view. */
+/** Removes the starts that were suggested after a refused move, once its reservation has changed or is out of view. */
 export function dropStaleOffers() {
   if (!unmoved || find(unmoved.id)?.sequence === unmoved.sequence) return;
   unmoved = null;

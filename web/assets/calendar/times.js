@@ -13,8 +13,8 @@ export const thisMinute = () => Math.floor(Date.now() / MINUTE) * MINUTE;
 export const typed = (/** @type {number} */ time) => new Date(time - new Date(time).getTimezoneOffset() * MINUTE).toISOString().slice(0, 16);
 
 /**
- * Returns the times that a `datetime-local` field's value can mean: none if the clocks skip it, and
- * two if they repeat it. `Date` alone would shift the one, and choose for the other, in silence.
+ * Returns the times that a `datetime-local` field's value can mean: none if the clocks skip it, and two if they repeat it. `Date`
+ * alone would silently shift a skipped time, and silently pick one of two repeated times.
  * @param {string} text
  */
 export function meanings(text) {

@@ -98,7 +98,7 @@ export function indexAt({ from, interval }, second) {
 }
 
 /**
- * Returns every second at which one of the traces has a point or a gap, in order.
+ * Returns the cursor's *stops*: every second at which one of the traces has a point or a gap, in order.
  * @param {Trace[]} traces
  */
 export function stopsOf(traces) {

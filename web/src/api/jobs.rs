@@ -260,8 +260,8 @@ fn has_left_the_queue(job: &JobView) -> bool {
     has_ended(job) || job.state != JobState::Pending && job.array.is_none()
 }
 
-/// Answers an action, and says so if the job was already past it. That is no error, because a job
-/// may start or end at any moment.
+/// Answers an action. If it came too late, as with a hold on a running job, the answer says so.
+/// That is no error, because a job may start or end at any moment.
 fn acted(response: request::Response, is_too_late: fn(&JobView) -> bool) -> Response {
     // An action on a step returns no jobs.
     let before = Vec::<JobView>::from_response(response).unwrap_or_default();

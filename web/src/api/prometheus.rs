@@ -40,8 +40,8 @@ fn seconds_as_ms(text: &str) -> Option<i64> {
     Some((seconds * 1000.0).round() as i64)
 }
 
-/// Reads Unix seconds or RFC 3339. Go's clients write the ends of time in years that RFC 3339 does
-/// not allow.
+/// Reads Unix seconds or RFC 3339. Go's clients write "no start" and "no end" as times in years
+/// that RFC 3339 does not allow.
 fn parse_time_ms(text: &str) -> Option<i64> {
     match text {
         "-292273086-05-16T16:47:06Z" => Some(i64::MIN),
@@ -168,7 +168,8 @@ async fn scrape(
 }
 
 pub(crate) fn routes() -> Router {
-    // Grafana takes a server that lists `features` for Mimir, and then expects a ruler's API.
+    // Leave out `features`. Grafana would otherwise assume that the server is Mimir, and expect
+    // Mimir's API for rules.
     let build = json!({
         "version": PROMETHEUS_VERSION,
         "revision": concat!("anthill-", env!("CARGO_PKG_VERSION")),

@@ -40,7 +40,7 @@ struct ChartParameters {
     metric: Option<String>,
     nodes: Option<String>,
     combine: Option<String>,
-    /// This takes the place of the other three.
+    /// A PromQL query. If it is given, the other three fields are not used.
     query: Option<String>,
 }
 

@@ -101,7 +101,7 @@ pub(super) async fn page(
     );
     let first = first?;
     let second = match second {
-        // Either may be about the other job alone, since the first could be read.
+        // The first job could be read, so these errors concern only the job in the form.
         Err(refusal @ (ApiError::Forbidden(_) | ApiError::NotNow(_))) => {
             form.refuse(refusal);
             None

@@ -68,7 +68,8 @@ impl FilterForm {
             form.refuse(format!("the address has more than {MAX_FIELDS} parameters"));
         }
         let typed = form.parse("zone", |name| units::parse_zone(Some(name)).map(|_| name.into()));
-        // A zone that only the browser knows is passed over. The page names the zone that it used.
+        // A zone that the browser knows but the collector does not is ignored. The page names the
+        // zone that it used.
         let names = [typed, browser_zone.map(String::from), units::own_zone_name()];
         let mut names = names.into_iter().flatten();
         if let Some(found) = names.find_map(|it| Some((units::parse_zone(Some(&it)).ok()?, it))) {
@@ -176,7 +177,8 @@ impl FilterForm {
         if self.is_valid() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
     }
 
-    /// Sends a request unless the form has an error. A refusal of what was typed becomes one.
+    /// Sends a request unless the form has an error. If the request is refused because of a typed
+    /// value, the refusal becomes an error of the form.
     pub(super) async fn request<T: FromResponse>(
         &mut self,
         session: &Session,

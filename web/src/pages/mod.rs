@@ -83,8 +83,8 @@ pub(crate) struct Frame {
     /// The page key of a user whom the proxy signed in. Other users get theirs when they sign in.
     pub(crate) key: Option<String>,
     pub(crate) is_admin: bool,
-    /// Says whose jobs the user may see, if not everyone's, so that what is hidden is not taken for
-    /// nothing.
+    /// Says whose jobs the user may see, if not everyone's, so that a short list is not mistaken
+    /// for an empty cluster.
     pub(crate) restriction: Option<&'static str>,
     /// Why nothing can be changed, while the cluster has no quorum.
     pub(crate) no_quorum: Option<String>,
@@ -119,7 +119,8 @@ impl Session {
                     "Other users' jobs are hidden from you, except in the accounts that you manage"
                 }
             }),
-            // Any page is refreshed while it has the banner, or the banner would outlast its cause.
+            // Any page is refreshed while it warns of a lost quorum, so that the warning goes when
+            // the quorum returns.
             live: live || no_quorum.is_some(),
             no_quorum,
             ..Frame::new(title)

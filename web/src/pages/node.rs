@@ -73,7 +73,7 @@ pub(super) async fn page(
         ..JobFilter::default()
     };
     let jobs: Vec<JobView> = session.request(Request::Jobs(filter)).await?;
-    // No filter selects every finished state, so the page has room for the unfinished jobs too.
+    // A search cannot select only finished jobs, so its limit allows for the unfinished ones too.
     let limit = Some(jobs.len() + SHOWN_PAST_JOBS);
     let all = JobFilter {
         node: Some(name.clone()),
@@ -98,8 +98,8 @@ pub(super) async fn page(
         ..request::Query::default()
     };
     let mut series: Vec<Series> = session.request(Request::Query(query)).await?;
-    // Drop the time before the node's first sample, or a new node would be drawn as a sliver at the
-    // right.
+    // Drop the time before the node's first sample, or a new node would be drawn as a narrow strip
+    // at the right.
     let gaps =
         series.iter().filter_map(|one| one.points.values().position(|value| value.is_some()));
     let leading_gap = gaps.min().unwrap_or(0);

@@ -46,7 +46,7 @@ pub(super) fn link(state: &AppState, page: &str) -> String {
     format!("{base}/sign-in?{}", parameters::written(&next))
 }
 
-/// Returns `next` without the prefix, or the front page if `next` is not one of our pages.
+/// Returns `next` without the prefix, or the front page if `next` is not one of Anthill's pages.
 fn own_page<'a>(base: &str, next: &'a str) -> &'a str {
     // A browser resolves `..`, even if it is escaped, and would take the page key out of the prefix.
     let has_dot_segment = |page: &str| {
@@ -140,13 +140,13 @@ async fn callback(
     Ok((used, auth::enter(&state, &session, &page)).into_response())
 }
 
-/// Logs why a sign-in failed, since the user who sees the error can rarely mend its cause.
+/// Logs why a sign-in failed, since the user who sees the error can rarely fix its cause.
 fn failed(error: HttpError) -> HttpError {
     tracing::warn!(why = error.message, "a sign-in through the OpenID provider failed");
     error.needing_sign_in()
 }
 
-/// The ways forward that a page offers to a browser that is not signed in.
+/// The links to the OpenID provider that a page offers to a browser that is not signed in.
 pub(super) struct ProviderLinks {
     pub(super) sign_in: String,
     pub(super) sign_out: Option<String>,

@@ -34,7 +34,7 @@ struct UsagePage {
     form: FilterForm,
     asked: UsageParameters,
     finding_kinds: Vec<String>,
-    /// The report and what follows from it are empty if the form has an error.
+    /// The report, and the fields that are derived from it, are empty if the form has an error.
     report: UsageReport,
     pager: Pager,
     tiles: [Tile; 4],

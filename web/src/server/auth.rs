@@ -4,7 +4,8 @@
 //! Requests from loopback need authentication too, since a login node has many users.
 //!
 //! A browser sends a cookie or passes through the proxy even when another site makes the request,
-//! so those only allow reading. A change also needs the page key, which only our own pages can read.
+//! so those only allow reading. A change also needs the page key, a second secret that only
+//! Anthill's own pages can read.
 
 use std::sync::Arc;
 
@@ -171,7 +172,7 @@ async fn run_as(
     }
     request.extensions_mut().insert(session.clone());
     let mut response = next.run(request).await;
-    // An error page is rendered further out, and has a signed-in user's frame too.
+    // An outer middleware renders error pages, and needs the session to show who is signed in.
     response.extensions_mut().insert(session);
     if response.status() != StatusCode::FORBIDDEN {
         return Ok(response);

@@ -16,7 +16,8 @@ pub(crate) struct HttpError {
     pub(crate) conflict: Option<Box<Conflict>>,
     /// Whether signing in again may help, although the status is not 401.
     pub(crate) needs_sign_in: bool,
-    /// Whether a query ran out of time, which Prometheus's clients tell from other 503s.
+    /// Whether a query ran out of time, which Prometheus's API distinguishes from other causes of
+    /// status 503.
     pub(crate) is_timeout: bool,
 }
 

@@ -41,7 +41,7 @@ pub(super) fn timex(_: &Path, out: &mut GroupWriter) {
         return;
     }
     let unit_ns = if clock.status & libc::STA_NANO == 0 { 1000 } else { 1 };
-    // The kernel gives frequencies in 65,536ths of a millionth.
+    // The kernel gives frequencies in parts per million, multiplied by 65,536.
     let parts_in_1e15 = |frequency: i64| frequency.saturating_mul(1_000_000_000) / 65_536;
     for (name, value, exponent) in [
         ("sync_status", i64::from(state != libc::TIME_ERROR), 0),

@@ -7,8 +7,9 @@ use procfs::net::DeviceStatus;
 use super::{GroupWriter, parse};
 use crate::sensors::{MAX_DEVICES, sysfs};
 
-/// How the names begin that container runtimes and hypervisors give to the host's end of each
-/// guest's link, and to Docker's networks. Each new guest would add 35 series for good.
+/// The prefixes of the interfaces that container runtimes and hypervisors create on the host, for
+/// each guest and for Docker's networks. These get no series, since each new guest would add 35
+/// more to history.
 const CONTAINER_PREFIXES: &[&str] = &["veth", "cali", "lxc", "vnet", "tap", "br-", "azv", "gke"];
 const NUMBERS: &[(&str, &str, i8)] = &[
     ("address_assign_type", "addr_assign_type", 0),

@@ -1,4 +1,4 @@
-//! Gives what node_exporter's default collectors give, under its names and labels, so that
+//! Produces the series that node_exporter has by default, under its names and labels, so that
 //! dashboards that were written for it keep working.
 //!
 //! The sensors that read a file every second for Anthill's own metrics write node_exporter's series
@@ -35,7 +35,7 @@ pub(super) use group_writer::GroupWriter;
 const COUNTER_ROUNDS: u64 = EXPORTER_INTERVAL_SECONDS as u64;
 /// Rounds between readings of the state of devices, each of which takes many small files.
 const STATE_ROUNDS: u64 = 15;
-/// Rounds between readings of what changes only when someone changes the machine.
+/// Rounds between readings of the machine's description, such as its hardware and its release.
 const INVENTORY_ROUNDS: u64 = 60;
 /// The most of node_exporter's series that a node has. A node with 256 CPUs has about 8,000.
 const MAX_EXPORTED_SERIES: usize = 10_000;

@@ -241,7 +241,8 @@ impl Catalog {
     }
 
     /// Like [`Self::newer_entries`], for entries that are read back from the journal. A blob of the
-    /// same rank is then a copy, whose original may have been freed.
+    /// same rank also counts as newer here, because it is a copy that compaction made, and its
+    /// original may have been freed.
     pub(crate) fn replayed_entries<T>(
         &self,
         entries: Vec<(JournalEntry, T)>,

@@ -34,8 +34,9 @@ struct Rows {
     rows: BTreeMap<i64, Vec<(usize, i64)>>,
 }
 
-/// The rows that hold the last sample at or before each multiple of five minutes. What follows the
-/// last row is in another chunk, so that is assumed to come after the usual interval.
+/// The rows that hold the last sample at or before each multiple of five minutes. The sample after
+/// the last row is in another chunk, and is assumed to follow at the same interval as the last two
+/// rows.
 fn rows_to_keep(seconds: &[i64]) -> impl Iterator<Item = usize> {
     let last_step = seconds.last_chunk().map_or(1, |[before, last]| last - before);
     (0..seconds.len()).filter(move |&row| {

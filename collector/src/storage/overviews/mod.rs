@@ -20,8 +20,8 @@ use parking_lot::Mutex;
 use super::segment::{self, Block, Segment, SegmentIndex};
 
 pub(crate) const DAY: i64 = 86_400;
-/// The files for each day. A node always has the same one, so adding to a day rewrites its files
-/// one at a time, and a query of one node reads a short index.
+/// How many files hold one day's overviews. A node is always in the same shard, so adding to a day
+/// rewrites its files one at a time, and a query of one node reads a short index.
 const SHARDS: u64 = 16;
 
 /// The shard that holds a node's overviews. This is part of the format on disk.

@@ -17,8 +17,8 @@ use super::step::{self, StepLaunch, StepRole};
 use super::{submit, summary};
 use crate::client::Client;
 
-/// How long to keep asking for the way into a running job. A job counts as running from a moment
-/// before its supervisor can answer.
+/// How long to keep asking for the address of a running job's step daemon. A job counts as running
+/// from a moment before its supervisor can answer.
 const ENTRY_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 

@@ -16,8 +16,9 @@ pub enum KeyCommand {
     /// Makes this certificate the cluster's authority, and voids every invitation and token.
     Begin {
         authority: Bytes,
-        /// The latest rotation that the proposer knew. The new authority has no endorsement from
-        /// a later one's, so machines that had moved to that could not follow.
+        /// The latest rotation that the proposer knew. If a later rotation has begun since, its
+        /// authority has not endorsed this one, so the machines that had moved to it could not move
+        /// again.
         after: Option<Revision>,
     },
     /// Locks out the nodes that have not moved.

@@ -94,8 +94,8 @@ pub(crate) struct SpawnRequest {
     pub(crate) has_terminal: bool,
     #[serde(default)]
     pub(crate) mpi: MpiSupport,
-    /// Whether the task is a daemon of `mpirun`, or a shell that only looks at the job. Signals
-    /// sent to the job skip these.
+    /// Whether the task is a daemon of `mpirun`, or a shell that a user opened to inspect the job.
+    /// Signals that are sent to the job skip these tasks.
     pub(crate) is_helper: bool,
     /// The step's number and command, for the job's timeline.
     pub(crate) step: Option<String>,

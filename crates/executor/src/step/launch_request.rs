@@ -39,8 +39,9 @@ impl Step {
         anthill_protocol::job::program_name(command.as_deref().unwrap_or_default()).into()
     }
 
-    /// The protocols that a step of `size` tasks offers. Unless Slurm's variables tell it
-    /// otherwise, a lone Open MPI process needs no server, and without one it can spawn others.
+    /// The protocols that a step of `size` tasks offers. By default a single task is not offered
+    /// PMIx, because a lone Open MPI process needs no PMIx server, and can spawn other processes
+    /// only without one. Under `srun` it does need one, because it finds Slurm's variables.
     pub(super) fn mpi_support(&self, size: usize) -> MpiSupport {
         match (&self.kind, self.mpi) {
             (StepKind::Ranks(_), Some(chosen)) => chosen,

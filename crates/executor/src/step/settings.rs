@@ -31,8 +31,8 @@ pub struct StepSettings {
     pub time_seconds: Option<u64>,
     /// The node for a step of one process, such as a shell.
     pub node: Option<Name>,
-    /// Whether the step is a shell that only looks at the job. The job's signals then go where they
-    /// would have gone without it.
+    /// Whether the step is a shell that a user opened to inspect the job. Signals to the job are
+    /// delivered as if this step did not exist.
     pub is_visitor: bool,
 }
 

@@ -57,7 +57,8 @@ impl TaskServer {
     pub(super) fn poll_requests(&mut self) -> Vec<(SupervisorRequest, Vec<OwnedFd>, UnixStream)> {
         for (caller, _) in std::iter::from_fn(|| self.listener.accept().ok()).take(MAX_CALLERS) {
             let has_room = self.callers.len() + self.running.len() < MAX_CALLERS;
-            // A job that has used all of its room must not keep the agent from cancelling a step.
+            // A job that has reached its limit on connections must not keep the agent from
+            // cancelling a step.
             let is_taken =
                 if peer_uid(&caller) == Some(self.uid) { has_room } else { is_agent(&caller) };
             if is_taken && caller.set_nonblocking(true).is_ok() {

@@ -20,8 +20,8 @@ const TOTALS: [(&str, &str); 5] = [
     ("power_watts", "energy_joules_total"),
 ];
 
-/// The Prometheus name of a series, or `None` if it cannot be exposed. Metrics from added sensors
-/// and node_exporter's keep their names, so that existing dashboards work.
+/// The Prometheus name of a series, or `None` if it cannot be exposed. Added sensors' metrics and
+/// node_exporter's series keep their names, so that existing dashboards work.
 pub fn name(key: &SeriesKey) -> Option<String> {
     let name = &*key.metric;
     let owner = if key.job.is_some() { "job" } else { "node" };

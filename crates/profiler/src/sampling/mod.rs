@@ -51,7 +51,8 @@ pub use totals::Totals;
 /// The most threads in one node's snapshot.
 const MAX_SNAPSHOT_THREADS: usize = 2048;
 
-/// How long a job may have been awake before a dozing profiler learns of it.
+/// While a job sleeps, its profiler *dozes*, which means that it stops ending intervals. This is
+/// how long the job may have been awake before the profiler learns of it.
 const WAKE_DELAY: Duration = Duration::from_secs(1);
 
 /// The job that a profiler watches.

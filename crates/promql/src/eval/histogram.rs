@@ -104,7 +104,8 @@ fn total(buckets: &[Bucket]) -> Option<f64> {
         .map(|it| it.count)
 }
 
-/// An empty bucket that ends where the first one begins: at zero, unless its bound is not positive.
+/// Returns an empty bucket whose bound is where the first bucket begins. That is zero if the first
+/// bucket's own bound is positive, and otherwise minus infinity.
 fn floor(buckets: &[Bucket]) -> Bucket {
     Bucket { bound: if buckets[0].bound > 0.0 { 0.0 } else { f64::NEG_INFINITY }, count: 0.0 }
 }

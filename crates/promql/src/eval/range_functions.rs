@@ -26,8 +26,8 @@ pub(super) struct Window<'a> {
     pub(super) range_ms: i64,
 }
 
-/// The index of each value that the next value is below. Finding these once for a series lets a
-/// rate take the same time for a window of any length.
+/// Returns the index of the last value before each reset, which is where a counter falls. Finding
+/// these once for a series lets a rate take the same time for a window of any length.
 pub(super) fn counter_resets(values: &[f64]) -> Vec<usize> {
     let falls = || values.iter().zip(values.iter().skip(1)).map(|(a, b)| is_reset(b - a));
     // Few counters have a reset. Unlike `any`, a fold is vectorised.
@@ -116,7 +116,7 @@ impl RangeFunction {
 }
 
 impl Window<'_> {
-    /// The part of the window that the query asked for.
+    /// The requested range as a fraction of the window. This is below 1 if the window was widened.
     fn share(&self) -> f64 {
         self.range_ms as f64 / self.length_ms as f64
     }

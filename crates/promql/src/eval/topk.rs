@@ -97,8 +97,8 @@ impl Grouped<'_> {
 
         let groups = heaps.finish();
         for (_, heaps) in groups.value {
-            // Each series is emitted in the order of its first place, which for an instant query is
-            // its only one.
+            // Series are emitted in the order in which they first appear in a ranking. An instant
+            // query has only one step, so its series come out in ranked order.
             let mut columns = Vec::new();
             let mut indexes = FxHashMap::default();
             for (step, heap) in heaps.steps().zip(heaps.items) {

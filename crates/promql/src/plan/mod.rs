@@ -28,7 +28,8 @@ pub(crate) enum Scalar {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Vector {
-    /// A function of each series' windows. A plain selector is one too, of its lookback window.
+    /// A function of each series' windows. A plain selector is treated as a function of its
+    /// lookback window.
     Windows(RangeFunction, Box<RangeVector>, Option<Scalar>),
     /// A function of each value, and of the scalar arguments.
     Map(Box<Vector>, ValueFunction, Vec<Scalar>),
@@ -98,9 +99,10 @@ pub(crate) enum At {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum RangeFunction {
-    /// The last sample's value, unless the series has ended.
+    /// The last sample's value, as a plain selector gives it. A stale marker gives no value.
     Current,
-    /// The last sample's time, unless the series has ended.
+    /// The last sample's time, as `timestamp` of a plain selector gives it. A stale marker gives no
+    /// value.
     CurrentTime,
     Rate,
     Increase,

@@ -1,4 +1,5 @@
-//! Parses a query's text, after checking for what the parser itself would not survive.
+//! Parses a query's text, after refusing input that would make the parser panic, overflow its stack
+//! or use too much memory.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -19,7 +20,7 @@ pub(crate) const MAX_REGEXES: usize = 100;
 const MAX_MATCHING_REGEX_BYTES: usize = 64 << 20;
 /// The compiled size of each regular expression in `label_replace`.
 pub(super) const MAX_REPLACING_REGEX_BYTES: usize = 1 << 20;
-/// The compiled size to which the parser holds each regular expression.
+/// The parser's own limit on the compiled size of each regular expression.
 const PARSERS_REGEX_BYTES: usize = 10 << 20;
 /// No time or duration is larger than this, about 300,000 years, so their sums cannot overflow.
 pub(crate) const MAX_TIME_MS: i64 = 10_000_000_000_000_000;

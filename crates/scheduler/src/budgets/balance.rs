@@ -105,9 +105,10 @@ impl Balance {
 
     /// Returns why a job that would run until `end_ms` must wait, if it must.
     ///
-    /// The jobs with no time limit must stay paid for until all the others have ended. Time limits
-    /// are mostly far too long, so a queue of jobs would otherwise commit the whole balance, and
-    /// have those jobs stopped while little had been spent.
+    /// The balance must also cover the running jobs that have no time limit, until all the other
+    /// jobs have ended. Time limits are mostly far too long, so a queue of jobs could otherwise
+    /// commit the whole balance. The jobs with no time limit would then be stopped, although little
+    /// had been spent.
     fn wait_reason(&self, rate: f64, end_ms: i64) -> Option<WaitReason> {
         if rate == 0.0 {
             return None;

@@ -20,7 +20,8 @@ fn rate(budget: &Budget, held: Amount) -> f64 {
 }
 
 impl Reservation {
-    /// After a hand-over, this is still the account of the user who booked.
+    /// Returns the account that pays for the reservation. After a hand-over, this is still the
+    /// account of the user who booked.
     fn paying_account(&self) -> &str {
         self.booked_by.as_ref().map_or(&self.account, |(_, account)| account)
     }

@@ -38,7 +38,8 @@ pub(super) fn narrow_node_range(
 ) {
     let Some(mut range) = requested.node_range else { return };
     let fits = fits(requested);
-    // If no number will do, the refusal should say what is lacking with the tasks spread thinnest.
+    // If the job fits on no number of nodes, use the largest number. The refusal then says what is
+    // lacking even with the fewest tasks on each node.
     let thinnest = range.most.min(fits.len() as u32).min(requested.counted_tasks());
     let fewest = fitting_node_counts(requested, fits).first().copied();
     range.fewest = fewest.unwrap_or(thinnest.max(range.fewest));

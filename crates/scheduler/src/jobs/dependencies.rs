@@ -242,7 +242,7 @@ impl Transition<'_> {
     }
 
     /// Returns those of a job's dependencies that it must still wait for, and one that can never be
-    /// met, if there is any. A job that has been archived completed unless it is in `failed`.
+    /// met, if there is any. An archived job counts as completed unless it is in `failed`.
     pub(super) fn sort_dependencies(
         &self,
         id: JobId,

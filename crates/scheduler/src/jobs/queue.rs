@@ -140,7 +140,8 @@ impl Transition<'_> {
     /// Cancels the job, or an array's tasks, if a dependency is unmet; otherwise tries to enqueue
     /// them.
     pub(super) fn apply_dependency_result(&mut self, id: JobId, unmet: Option<Dependency>) {
-        // Otherwise each of an array's dependencies would cost a visit to all of its tasks.
+        // Return early while other dependencies remain, or each dependency of an array would cost a
+        // visit to all of its tasks.
         if unmet.is_none() && self.state.jobs.get(&id).is_some_and(|job| !job.awaits.is_empty()) {
             return;
         }

@@ -1,4 +1,4 @@
-//! Corrects the charge of an attempt that ran for less time than the queue believed.
+//! Corrects the charge of an attempt that ran for less time than the queue had recorded.
 //!
 //! An attempt is charged until its end is committed. That can be days late, if its node dies or is
 //! cut off. A node that reports the end also says how long the attempt ran. For a lost attempt only
@@ -18,7 +18,8 @@ use crate::state::transition::Transition;
 /// A reported end is corrected only if it was committed later than this. Every attempt takes a
 /// moment to launch and to report.
 const MAX_REPORT_DELAY_MS: i64 = 60_000;
-/// With more lost attempts than this, the charges of the lowest job ids stand as they are.
+/// The most lost attempts that await a correction. Beyond this, those with the lowest job ids keep
+/// their uncorrected charges.
 pub(crate) const MAX_UNSETTLED: usize = 50_000;
 
 impl Scheduler {

@@ -90,7 +90,8 @@ impl QueueCopy {
         now: Timestamp,
     ) -> Option<(Timestamp, JobRecord)> {
         let Self { mut scheduler, mut waiting, partial_arrays } = self;
-        // The copy would take a dependency that it lacks, such as a held job, for one that has ended.
+        // Give no estimate if the job depends on one that was not copied, such as a held job. The
+        // copy would assume that the missing job had ended.
         if submission.spec.after.iter().any(|one| !scheduler.jobs.contains_key(&one.job)) {
             return None;
         }

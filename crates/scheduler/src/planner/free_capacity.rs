@@ -322,7 +322,7 @@ impl<'a> FreeCapacity<'a> {
         })
     }
 
-    /// Returns how many of the job's tasks each of its nodes has room for now.
+    /// Returns how many of the job's tasks each of its nodes currently has room for.
     pub(crate) fn fits_now(&self, entry: &QueueEntry) -> Vec<u32> {
         let demand = &entry.demand;
         let candidates = match entry.reservation {

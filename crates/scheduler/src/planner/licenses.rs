@@ -114,8 +114,9 @@ impl<'a> LicensePool<'a> {
     }
 
     /// Whether the job may have to wait for another that has claimed one of its licenses. Nothing
-    /// is then known about when the job can start, so it should claim and preempt nothing. What
-    /// running jobs will give back is not counted, because suspending them would undo that.
+    /// is then known about when the job can start, so it should claim and preempt nothing. The
+    /// licenses that running jobs will release are not counted, because those jobs could be
+    /// suspended, and would then keep them.
     pub(super) fn is_behind_claim(&self, entry: &QueueEntry) -> bool {
         needs(entry).any(|(name, wanted)| {
             self.stocks.get(name).is_some_and(|stock| {

@@ -532,9 +532,10 @@ impl<'a> SchedulingPass<'a> {
             return Some(WaitReason::Preempting);
         }
         self.claims[entry.partition] += 1;
-        // Where later jobs may preempt, a job that lacks licenses claims no nodes yet. Its claim
-        // would move to the CPUs that their victims free, and keep the preempting jobs out. Once its
-        // licenses are free, it lends none of them, or it could lose its nodes again and again.
+        // If later jobs may preempt, a job that lacks licenses claims no nodes yet. Its claim would
+        // move to the CPUs that each preemption frees, and keep the preempting job from starting.
+        // Once the job's licenses are free, no later job may use them, or the job could lose its
+        // nodes again and again.
         let ready_ms = self.licenses.available_at(entry);
         let defers_nodes = may_preempt && ready_ms > self.now_ms;
         let from_ms = match self.scheduler.rules.policy.algorithm {

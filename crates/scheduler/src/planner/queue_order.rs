@@ -76,7 +76,8 @@ enum PriorityClass {
 /// A job's place in the order, for one of its partitions. The lowest comes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct SortKey {
-    /// The tier, the class and the rank within that class. One number sorts faster than three.
+    /// The tier, the `PriorityClass` and the rank within that class. One number sorts faster than
+    /// three.
     rank: u128,
     id: JobId,
     /// The index of the partition among the job's choices.

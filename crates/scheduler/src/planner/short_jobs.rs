@@ -4,8 +4,9 @@
 //! job would then wait for days, as if there were no priorities.
 //!
 //! This starves nobody, however wrong the predictions are. It happens only behind an overdue job
-//! that has claimed nodes for a known time, and that claim is kept by time limits. So the oldest
-//! overdue job always starts, and each of the others in turn becomes the oldest.
+//! that has claimed nodes for a known time, and that claim is planned by time limits, not by
+//! predictions. So the oldest overdue job always starts, and each of the others in turn becomes the
+//! oldest.
 
 use super::pass::{Attempting, SchedulingPass};
 use super::queue_order::{QueueEntry, QueueOrder};

@@ -1,7 +1,7 @@
 //! Suggests other start times for a reservation that conflicts with the calendar.
 //!
-//! A suggestion is a promise: the same request, made again with that start, is accepted with all of
-//! its occurrences. Each one therefore passes the checks that the request itself would.
+//! The same request, made again with a suggested start, must be accepted with all of its
+//! occurrences. Each suggestion therefore passes the checks that the request itself would.
 
 use std::ops::RangeInclusive;
 

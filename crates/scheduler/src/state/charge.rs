@@ -21,7 +21,7 @@ pub(crate) struct Charge {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) budget: Option<ClosedCharge>,
     pub(crate) started_at_ms: i64,
-    /// The length that the attempt is charged for now, without its suspensions.
+    /// The length that the attempt is currently charged for, without its suspensions.
     pub(crate) charged_ms: i64,
     /// The length that the attempt was first charged for, which no correction exceeds.
     pub(crate) held_ms: i64,

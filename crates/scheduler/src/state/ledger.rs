@@ -59,8 +59,8 @@ pub(crate) struct OpenCharge {
     /// The start of the time that has not been added to the ledger yet. `None` while the job is
     /// suspended.
     pub(crate) since_ms: Option<i64>,
-    /// When the job's time limit was to run out at `since_ms`. This is kept so that shortening the
-    /// limit cannot undo time that has been used.
+    /// The end of the job's time limit, as it stood at `since_ms`. This is kept so that shortening
+    /// the limit cannot undo time that has been used.
     pub(crate) limit_ends_at_ms: i64,
 }
 

@@ -23,7 +23,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// Returns the origin that lacks every right that either of the two lacks.
+    /// Returns the origin that has only the rights that both origins have.
     pub fn merged(self, other: Self) -> Self {
         Self {
             is_untrusted: self.is_untrusted || other.is_untrusted,

@@ -19,9 +19,9 @@ const MIN_JOBS: u32 = 20;
 
 /// A moving average of the fraction of their time limits that jobs used.
 ///
-/// The average is of the fraction's inverse square root, so that short runs weigh the most. A wait
-/// harms those the most, and in a plain mean a few long runs would hide them. A square root, unlike
-/// a logarithm, is also rounded alike on every machine.
+/// The average is of the fraction's inverse square root, so that short runs weigh the most. Waiting
+/// harms short jobs the most, and in a plain mean a few long runs would hide them. A square root,
+/// unlike a logarithm, is also rounded alike on every machine.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RunTimeHistory {
     mean_inverse_root: f64,

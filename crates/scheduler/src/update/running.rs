@@ -1,7 +1,7 @@
 //! Changes running jobs. A new time limit reaches the job's nodes in its desired state.
 //!
-//! An extension never takes a reservation's resources. The job gets a deadline instead, which is
-//! lifted if the reservation goes away.
+//! Extending a job's time limit never takes resources from a reservation. The job gets a deadline
+//! instead, which is lifted if the reservation goes away.
 
 use std::collections::BTreeMap;
 

@@ -250,8 +250,9 @@ impl JobArgs {
         Ok((nodes, tasks, self.count("cpus-per-task")?))
     }
 
-    /// Returns the numbers of nodes that the job accepts, if it accepts more than the `fewest` of
-    /// its shape. A job that names its nodes gets exactly those.
+    /// Returns the numbers of nodes that the job accepts, if it accepts more than `fewest`, which
+    /// is the number of nodes that [`Self::shape`] gives. A job that names its nodes gets exactly
+    /// those.
     pub(crate) fn node_range(&self, fewest: Option<u32>) -> Result<Option<NodeRange>, UsageError> {
         let given = self.read("nodes", str::parse::<NodeRange>)?;
         let Some((given, fewest)) = given.zip(fewest).filter(|_| self.get("nodelist").is_none())

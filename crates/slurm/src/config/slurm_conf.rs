@@ -138,7 +138,8 @@ impl SlurmConf {
                 "nodename" => &mut self.nodes,
                 "nodeset" => &mut self.node_sets,
                 "partitionname" => &mut self.partitions,
-                // There can be several of these lines, and the rest of each only describes it.
+                // These lines can be repeated. The other settings on such a line describe only that
+                // line's nodes, so they are dropped.
                 "downnodes" | "frontendname" => return self.settings.0.push(first),
                 _ => {
                     self.settings.update([first]);

@@ -143,8 +143,8 @@ impl<'a> Waits<'a> {
                 || self.locking[thread.stack as usize] != EMPTY_STACK)
     }
 
-    /// The threads of one command that cannot go on by themselves. A thread of the program that is
-    /// in one of the `waking` activities will go on.
+    /// The threads of one command that are blocked until another thread acts. A thread of the
+    /// program that is in one of the `waking` activities resumes by itself, and so is not stuck.
     fn stuck<'t>(
         &self,
         threads: &[&'t SnapshotThread],

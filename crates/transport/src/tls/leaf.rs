@@ -58,8 +58,8 @@ impl LeafCertificate {
         is_issuer.then_some(revision)
     }
 
-    /// Whether the certificate, which TLS has accepted, cannot have been made with a replaced
-    /// authority's key by anyone but the machine that it names.
+    /// Whether a certificate that TLS has accepted can be trusted. It cannot if the holder of a
+    /// replaced authority's key could have forged it.
     pub fn is_trusted(&self, settings: &Settings) -> bool {
         let Some(rotation) = &settings.keys.rotation else { return true };
         let Identity { role, machine, enrolment, .. } = &self.identity;

@@ -51,7 +51,7 @@ impl Elf {
         Some(elf)
     }
 
-    /// The files at `path`, first as process `pid` sees it and then as we do.
+    /// The files at `path`, first as process `pid` sees it and then as this process does.
     pub(crate) fn candidates(path: FilePath, pid: i32) -> impl Iterator<Item = Self> {
         path.candidates(pid).filter_map(move |candidate| {
             let (file, metadata) = open_regular(&candidate)?;

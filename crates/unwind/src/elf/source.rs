@@ -47,7 +47,7 @@ impl FilePath {
         Self { path: path.as_ref().into(), is_executable: false }
     }
 
-    /// The paths at which we may find the file. The last is in our own mount namespace.
+    /// The paths at which the file may be found. The last is in this process's own mount namespace.
     pub(crate) fn candidates(&self, pid: i32) -> impl Iterator<Item = PathBuf> + use<> {
         let executable = self.is_executable.then(|| format!("/proc/{pid}/exe").into());
         executable.into_iter().chain([in_root_of(pid, &self.path), self.path.clone()])

@@ -279,7 +279,7 @@ fn a_silenced_alert_tells_its_resolution_to_exactly_the_receivers_that_got_its_f
                 tracker.finish_action((alert.occurrence, index), done, cluster.at);
             }
             tracker.resolve(alert.occurrence, vec![alert.actions[0].action.clone()], cluster.at);
-            // A lane gives up one action in each round.
+            // Each round takes one action from a lane.
             let due: usize = (0..2).map(|_| tracker.due_actions(&silenced, cluster.at).len()).sum();
             assert_eq!(due, usize::from(was_told), "{action}");
         }

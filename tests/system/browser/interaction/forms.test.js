@@ -10,7 +10,7 @@ import { after, before, test } from "node:test";
 import { assertAccessible, assertFits, browse, button, DEVICES, INPUTS, shoot } from "../browsing.js";
 import { binary, eventually, scratchCluster } from "../cluster.js";
 
-// Whatever the collector's zone, today is another date there than in one of these two.
+// At any moment, at least one of these two zones has a different date from the collector's.
 const ZONES = ["Pacific/Kiritimati", "Etc/GMT+12"];
 const BEGIN = `${new Date().getFullYear() + 1}-03-01T14:00:00Z`;
 const { folder, anthill, json, submit } = scratchCluster();

@@ -15,7 +15,7 @@ import Provider from "oidc-provider";
 import { binary, eventually } from "../cluster.js";
 
 export const URL_PREFIX = "https://127.0.0.1:9443/hpc";
-// To a browser, this host is another site than the proxy's.
+// To a browser, this host and the proxy are different sites.
 export const ISSUER = "https://localhost:9444";
 export const CLIENT_SECRET = "a secret with + and %";
 const PROXY_SECRET = "the secret of the proxy that signs users in";

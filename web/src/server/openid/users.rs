@@ -84,8 +84,8 @@ impl UserMapping {
         }
         let Some(domain) = &self.domain else { return Ok(value.into()) };
         match value.rsplit_once('@') {
-            // Addresses ignore case. Only ASCII is folded, since Unicode would turn some other
-            // letters, such as the kelvin sign, into those of another user's name.
+            // E-mail addresses are case-insensitive. Only ASCII is lowercased, since Unicode would
+            // turn some other letters, such as the kelvin sign, into those of another user's name.
             Some((name, own)) if own.eq_ignore_ascii_case(domain) => Ok(name.to_ascii_lowercase()),
             _ => Err(Refusal::OtherDomain { value: value.into(), domain: domain.clone() }),
         }

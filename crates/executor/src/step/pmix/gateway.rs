@@ -29,7 +29,8 @@ use crate::step::wire::FromDaemon;
 const MAX_GREETING_BYTES: u64 = 4096;
 /// How long the server has to remove its files, once the tasks have ended.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
-/// More replies than a server can have asked for. Only a server that has hung fills the queue.
+/// The bound on the queue of replies to the server. It is more than a server can have asked for, so
+/// only a server that has hung fills the queue.
 const MAX_REPLIES: usize = 1 << 20;
 /// The versions of the wire protocol that ranks may use. Each takes the highest that it knows.
 const PROTOCOL_VERSIONS: [&str; 5] = ["41", "4", "3", "21", "2"];

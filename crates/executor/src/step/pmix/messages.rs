@@ -17,7 +17,7 @@ pub(in crate::step) struct PmixOffer {
 
 impl PmixOffer {
     /// Makes a name for a step's ranks. The name is also their password, because libpmix listens on
-    /// TCP and believes whatever user id a caller claims.
+    /// TCP and trusts whatever user id a caller claims.
     pub(in crate::step) fn new_namespace() -> io::Result<String> {
         let mut secret = [0; 16];
         File::open("/dev/urandom")?.read_exact(&mut secret)?;

@@ -131,8 +131,8 @@ impl RankTracker {
             return;
         };
         usage.cpu_seconds = usage.cpu_seconds.max(reaped.cpu_seconds);
-        // The kernel's peak survives `exec`, so a small one may be that of the supervisor's copy. It
-        // is then used only if no scan has seen the rank.
+        // The kernel's peak survives `exec`, so a small peak may date from when the process was
+        // still a fork of the supervisor. Such a peak is used only if no scan has seen the rank.
         if usage.memory_peak_bytes == 0 || reaped.peak_rss_bytes > forked_size_bytes() {
             let own_files = self.spikes.get(&usage.rank).map_or(0, |it| it.most_mapped_bytes);
             let peak_bytes = reaped.peak_rss_bytes.saturating_sub(mapped_files.max(own_files));
@@ -208,8 +208,8 @@ impl RankTracker {
     pub(crate) fn oom_victim(&self) -> Option<u32> {
         let ended =
             self.just_ended.iter().map(|(was_killed, usage)| (1 + u8::from(*was_killed), usage));
-        // `mpirun` kills the other ranks next, so dying is no more evidence for one of its ranks
-        // than having died.
+        // Once one rank has died, `mpirun` kills the others. A rank of `mpirun` that is being
+        // killed is therefore no likelier a victim than one that has just ended.
         let dying =
             |root: &RankRoot| if root.is_being_killed { 1 + u8::from(root.is_task) } else { 0 };
         let all = ended.chain(self.roots.values().map(|root| (dying(root), &root.usage)));

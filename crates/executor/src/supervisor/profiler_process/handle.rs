@@ -35,7 +35,8 @@ pub(in crate::supervisor) struct ProfilerHandle {
     /// The job's [`Subject::ancestor`].
     ancestor: Option<i32>,
     has_started: bool,
-    /// Whether a requested profile has yet to come. The agent would mistake any other for it.
+    /// Whether a requested profile has yet to come. Until then, the agent would mistake any other
+    /// profile for the requested one.
     awaits_profile: bool,
     unsent: Vec<u8>,
     inbox: Inbox,

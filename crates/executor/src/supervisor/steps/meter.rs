@@ -179,7 +179,7 @@ impl StepMeter {
         let number = member.step;
         let step = self.live.entry(number).or_insert_with(|| {
             // A step's first tasks can end before its other tasks have started. The step has then
-            // been counted as ended, so take it back.
+            // been counted as ended, so move it back to the running steps.
             let earlier = self.ended.take(|usage| usage.number == number);
             let (usage, has_failed) =
                 earlier.unwrap_or((StepUsage { number, ..StepUsage::default() }, false));
@@ -198,7 +198,8 @@ impl StepMeter {
         let Some(step) = step else { return 0 };
         let mut task = step.tasks.remove(&pid).unwrap_or_default();
         task.cpu_seconds = task.cpu_seconds.max(reaped.cpu_seconds);
-        // The kernel's peak survives `exec`, so a small one may be that of the supervisor's copy.
+        // The kernel's peak survives `exec`, so a small peak may date from when the task was still
+        // a fork of the supervisor.
         if reaped.peak_rss_bytes > forked_size_bytes() {
             let mapped_files = mapped_files.max(task.spikes.most_mapped_bytes);
             let peak_bytes = reaped.peak_rss_bytes.saturating_sub(mapped_files);
@@ -253,7 +254,8 @@ impl StepMeter {
         if self.has_limits() { LIMIT_CHECK_INTERVAL } else { Duration::MAX }
     }
 
-    /// Measures the steps that have a memory limit, which the job's scans are too rare to enforce.
+    /// Measures the steps that have a memory limit. The scans of the whole job are too rare to
+    /// enforce those limits.
     pub(crate) fn enforce_limits(&mut self) {
         if !self.has_limits() || Instant::now() < self.next_limit_check {
             return;

@@ -313,7 +313,7 @@ impl Thread {
         self.blocked.extend(self.last_blocked.clone().map(|it| (it, weight.as_secs_f64())));
     }
 
-    /// Takes the thread to have stayed where it was last seen, without running, up to `until`.
+    /// Assumes that the thread stayed where it was last seen, without running, up to `until`.
     pub(super) fn stay_until(&mut self, until: Instant) {
         let Some(weight) = until.checked_duration_since(self.looked_at) else { return };
         self.looked_at = until;

@@ -194,8 +194,8 @@ async fn update_jobs(client: &Client, words: &[String]) -> Result<ExitCode> {
     Ok(status)
 }
 
-/// Returns the state that a node is to have. A reason alone replaces that of a node that is out of
-/// service.
+/// Returns the state that a node is to have. If only `Reason` is given, a node that is out of
+/// service keeps its state and gets the new reason.
 fn drain_state(given: &Assignments, node: &NodeView) -> Result<Option<DrainState>> {
     let states = ["drain", "down", "fail", "resume", "undrain", "idle"];
     let resolve = |typed| {

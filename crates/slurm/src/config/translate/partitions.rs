@@ -75,7 +75,8 @@ impl Translator<'_> {
         users
     }
 
-    /// Takes the settings that close a partition to all but root. Returns whether one does.
+    /// Takes the settings that close a partition to everyone but root, and returns whether the
+    /// partition is closed.
     fn take_closure(
         &mut self,
         subject: &str,
