@@ -36,6 +36,10 @@ await() {
 }
 # Succeeds if the real Slurm is of this release or a later one.
 since() { printf '%s\n' "$1" "$release" | sort -VC; }
+# Succeeds on the real Slurm's side. Only what prepares for a comparison may depend on this.
+is_slurm() { [[ -n ${SLURM_CONF-} ]]; }
+# Runs Anthill's own command, to which sbatch is a link on its side.
+anthill() { "$(realpath "$(command -v sbatch)")" "$@"; }
 # save_json NAME COMMAND... saves what a command prints with --json. The test compares it field by field.
 save_json() { "${@:2}" --json >"$1.json" 2>>errors || echo "$2 --json failed"; }
 await_empty_queue() { for _ in {1..600}; do [[ -n $(squeue -h) ]] || return 0; sleep 0.1; done; }

@@ -16,6 +16,14 @@ submit -p short -t 5 -J waiter --mem 64 --mail-type=END,FAIL --mail-user=a@examp
 try sprio -o '%.9r %.8u' -j "$id"
 try sprio -h -o %i -u root -p short
 try sh -c 'scontrol show job "$0" | grep -o "MailUser=.*"' "$id"
+# The two weigh priorities on different scales, so only the order is compared.
+waiter=$id
+submit -p short -t 5 --mem 64 --nice=-100 --wrap true
+for _ in {1..600}; do [[ $(sprio -h -o %i | wc -l) != 2 ]] || break; sleep 0.1; done
+try sprio -h -S -Y -o %i
+try squeue -h -S -p -o %i
+try scancel "$id"
+id=$waiter
 try scontrol uhold "$id"
 try sprio -h -o %i
 try squeue -h -j "$id" -o %Q

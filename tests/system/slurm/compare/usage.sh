@@ -34,6 +34,8 @@ give_slurm_the_past() {
 }
 if is_slurm; then give_slurm_the_past; else anthill import sacct past; fi >/dev/null 2>>errors
 
+# With these records, Slurm's two cluster reports by association leave out rows that its tables have.
+# The report of top users has the same figures.
 try sreport -nP -t seconds user top "${period[@]}" format=login,account,used
 try sreport -nP -t hours user top "${period[@]}" topcount=2 format=login,account,used
 try sreport -nP user top "${period[@]}" group format=login,used
@@ -42,8 +44,3 @@ try sreport -nP cluster utilization "${period[@]}" format=allocated,down,planned
 for words in '' printjobcount 'users=bin partitions=short'; do
     try sh -c "sreport -nP job sizesbyaccount ${period[*]} accounts=art,lab flatview grouping=2,4 $words | cut -d'|' -f2-5 | sort"
 done
-# Slurm 22.05 leaves most rows out of these reports, although its tables have the usage.
-if since 24.11; then
-    try sreport -nP cluster AccountUtilizationByUser "${period[@]}" format=account,login,used
-    try sreport -nP cluster UserUtilizationByAccount "${period[@]}" format=login,account,used
-fi
