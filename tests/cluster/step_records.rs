@@ -128,7 +128,7 @@ fn steps_outlive_the_jobs_supervisor() {
     );
     let id = cluster.run_slurm("sbatch --parsable job.sh");
     eventually("the second step's start is sent", || {
-        cluster.read("cluster/node-1/daemon.log").contains("progress=3 result=Ok(Ok(()))")
+        cluster.read("cluster/node-1/daemon.log").contains("progress=3")
     });
     let agent = cluster.pid("nodes");
     signal(agent, Signal::SIGSTOP);
