@@ -201,7 +201,7 @@ impl OldData {
 
         for (page, shown) in [
             (format!("/jobs/{id}"), "The site saw this job."),
-            ("/jobs?name=imported&from=2024-01-01".into(), "imported"),
+            ("/jobs?from=2024-03-01&to=2024-03-02".into(), "imported"),
             ("/alerts".into(), "seen"),
             ("/nodes/n1".into(), "n1"),
             ("/usage".into(), "root"),

@@ -29,6 +29,15 @@ pub(super) struct OldJobs {
     limited: Vec<String>,
 }
 
+/// Sums the CPU times that the shell's `times` prints, such as `0m4.130000s`.
+fn total_seconds(times: &str) -> f64 {
+    let seconds = |time: &str| {
+        let (minutes, seconds) = time.trim_end_matches('s').split_once('m').unwrap();
+        60.0 * minutes.parse::<f64>().unwrap() + seconds.parse::<f64>().unwrap()
+    };
+    times.split_whitespace().map(seconds).sum()
+}
+
 impl OldJobs {
     pub(super) fn start(site: &EnrolledCluster) -> Self {
         let user = site.on("n1");
@@ -38,7 +47,7 @@ impl OldJobs {
         let single = submit(
             "--name single --on n1 --account lab --partition short",
             &format!(
-                "echo before; {spin}; {LONG_JOB}; {ANTHILL} mark upgraded; {spin}; echo after; exit 7"
+                "echo before; {spin}; {LONG_JOB}; {ANTHILL} mark upgraded; {spin}; echo after; times >times; exit 7"
             ),
         );
         let reservation = user.run("reserve --for 2h --name active --on n2 --cpus 1");
@@ -147,8 +156,10 @@ impl OldJobs {
             job
         };
         let single = assert_ends(&self.single, "failed", Some(7));
-        // The job spins for 2 s on each side of the upgrade, and its polling costs a little.
-        assert!((4.0..5.5).contains(&number(&single["usage"]["cpu_seconds"])), "{single}");
+        // The job spins for 2 s on each side of the upgrade, so losing either part would show.
+        let reported = total_seconds(&site.scratch.read("times"));
+        let error = number(&single["usage"]["cpu_seconds"]) - reported;
+        assert!(reported > 3.9 && error.abs() < 0.5, "{reported} s in {single}");
         assert_eq!(user.ok(&["logs", &self.single]), "before\nafter\n");
         assert!(site.on("c1").get(&format!("/jobs/{}", self.single)).contains("upgraded"));
 
