@@ -227,7 +227,7 @@ fn traces_give_the_reference_waits_under_easy_and_less_slowdown_by_default() {
         );
         assert!((number(&easy["mean_bounded_slowdown"]) / slowdown - 1.0).abs() <= 0.02, "{easy}");
         assert!(
-            ratio("mean_bounded_slowdown") <= 0.6 && ratio("max_wait_seconds") <= 1.6,
+            ratio("mean_bounded_slowdown") <= 0.5 && ratio("max_wait_seconds") <= 1.25,
             "{default} against {easy}"
         );
     }
@@ -235,6 +235,14 @@ fn traces_give_the_reference_waits_under_easy_and_less_slowdown_by_default() {
         awk '/^;/ { next } NR == FNR { wait[$1] = $3; next } $3 == wait[$1] { same++ } END { print same }' - waits.swf"#;
     let same: f64 = text(&cluster.shell(compare).output().unwrap().stdout).trim().parse().unwrap();
     assert!(same >= 0.99 * 28_481.0, "{same} waits are the reference's");
+
+    let [easy, default] = ["easy", "default"].map(|policy| {
+        simulate(&cluster, "LLNL-Atlas-2006-2.1-cln", &["--procs", "7000", "--policy", policy])
+    });
+    for (figure, most) in [("mean_bounded_slowdown", 1.0), ("max_wait_seconds", 1.25)] {
+        let ratio = number(&default[figure]) / number(&easy[figure]);
+        assert!(ratio <= most, "under overload, {default} against {easy}");
+    }
 
     for (trace, lines) in [("KTH-SP2", 28_489.0), ("LLNL-Atlas-2006-2.1-cln", 43_778.0)] {
         let scores = simulate(&cluster, trace, &[]);
