@@ -195,7 +195,8 @@ fn a_jobs_lists_of_nodes_may_have_256_kib() {
         let sbatch = format!("sbatch --hold --exclude 'n[100001-132767],{last}' --wrap true");
         cluster.slurm_shell(&sbatch).output().unwrap()
     };
-    succeeded(submit("n132768"));
+    // A list within the limit gets as far as the check of its names.
+    assert_refused(submit("n132768"), "there is no node n100001");
     assert_refused(submit("longer00"), "list of nodes is over the limit of 256 KiB");
 }
 
