@@ -44,7 +44,7 @@ pub(super) fn overdue_seconds(policy: &QueuePolicy, is_wide: bool) -> u64 {
 
 /// Returns a job's tier in a partition. A job in a reservation goes before all others.
 pub(super) fn tier_of(queued: &QueuedJob, partition: &Partition) -> i32 {
-    match queued.rare_options().and_then(|requested| requested.reservation) {
+    match queued.rare_options.and_then(|requested| requested.reservation) {
         Some(_) => i32::MAX,
         None => partition.tier.min(i32::MAX - 1),
     }

@@ -185,7 +185,7 @@ impl<'a> WaitingJobs<'a> {
 
     #[inline]
     fn entry(&self, key: &SortKey, queued: &QueuedJob<'a>) -> Option<QueueEntry<'a>> {
-        let rare = queued.rare_options();
+        let rare = queued.rare_options;
         let choice = choices_of(queued).get(usize::from(key.choice));
         let partition = self.partition_of(queued, choice)?;
         let rules = self.partitions[partition].1;
@@ -234,7 +234,7 @@ impl<'a> WaitingJobs<'a> {
 
 /// Returns the partitions in which the job waits, if there are several.
 fn choices_of<'a>(queued: &QueuedJob<'a>) -> &'a [PartitionChoice] {
-    let requested = queued.rare_options().filter(|_| !queued.is_suspended);
+    let requested = queued.rare_options.filter(|_| !queued.is_suspended);
     requested.map_or(&[], |requested| &requested.partitions)
 }
 

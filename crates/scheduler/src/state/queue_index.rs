@@ -46,12 +46,15 @@ pub(crate) struct JobSummary {
     /// Whether the job's request rules out none of the nodes that an ordinary job may use, and
     /// opens no others to it.
     pub(crate) is_unconstrained: bool,
-    has_rare_options: bool,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct QueuedJob<'a> {
     pub(crate) job: &'a Job,
+    /// The job's request, if it has a reservation, a begin time, licenses, a range of nodes or
+    /// several partitions. Few jobs do, so the summary leaves these out. A flag would not do: the
+    /// compiler then reads the request's address from every job, whatever the flag says.
+    pub(crate) rare_options: Option<&'a Resources>,
     summary: JobSummary,
 }
 
@@ -63,18 +66,17 @@ impl Deref for QueuedJob<'_> {
     }
 }
 
-impl<'a> QueuedJob<'a> {
-    /// Returns the job's request if it has a reservation, a begin time, licenses, a range of nodes
-    /// or several partitions. Few jobs do, so these are not copied.
-    pub(crate) fn rare_options(&self) -> Option<&'a Resources> {
-        self.has_rare_options.then(|| &*self.job.record.resources)
-    }
+#[derive(Clone)]
+struct IndexEntry {
+    job: Arc<Job>,
+    rare_options: Option<Arc<Resources>>,
+    summary: JobSummary,
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct QueueIndex {
     /// The jobs, in an order that differs between collectors.
-    jobs: Vec<(Arc<Job>, JobSummary)>,
+    jobs: Vec<IndexEntry>,
     positions: HashMap<JobId, usize>,
     routes: BTreeMap<Route, u32>,
 }
@@ -85,8 +87,8 @@ impl QueueIndex {
     }
 
     pub(crate) fn at(&self, position: usize) -> QueuedJob<'_> {
-        let (job, summary) = &self.jobs[position];
-        QueuedJob { job, summary: *summary }
+        let IndexEntry { job, rare_options, summary } = &self.jobs[position];
+        QueuedJob { job, rare_options: rare_options.as_deref(), summary: *summary }
     }
 
     pub(crate) fn get(&self, id: &JobId) -> Option<QueuedJob<'_>> {
@@ -131,20 +133,21 @@ impl QueueIndex {
                 && !requested.workstations
                 && requested.tmp_bytes.is_none()
                 && job.record.user.uid != 0,
-            has_rare_options: has_choices
-                || requested.reservation.is_some()
-                || requested.not_before.is_some()
-                || !requested.licenses.is_empty()
-                || requested.node_range.is_some(),
         };
-        self.jobs.push((job.clone(), summary));
+        let has_rare_options = has_choices
+            || requested.reservation.is_some()
+            || requested.not_before.is_some()
+            || !requested.licenses.is_empty()
+            || requested.node_range.is_some();
+        let rare_options = has_rare_options.then(|| requested.clone());
+        self.jobs.push(IndexEntry { job: job.clone(), rare_options, summary });
     }
 
     pub(super) fn remove(&mut self, id: &JobId) {
         let Some(position) = self.positions.remove(id) else { return };
         self.jobs.swap_remove(position);
-        if let Some((_, moved)) = self.jobs.get(position) {
-            self.positions.insert(moved.id, position);
+        if let Some(moved) = self.jobs.get(position) {
+            self.positions.insert(moved.summary.id, position);
         }
         // Give back the memory of a long queue that has gone.
         if self.jobs.is_empty() {
