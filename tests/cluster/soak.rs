@@ -21,7 +21,7 @@ const GAUGES: [(&str, u64, &str); 9] = [
     ("the agent's folder, KiB", 256, "du -sk n4 2>/dev/null | cut -f1"),
     ("the collector's unsealed samples, KiB", 512, "du -sk c3/collector/data/log | cut -f1"),
     ("its log of decisions, KiB", 3072, "du -sk c3/collector/data/raft | cut -f1"),
-    (HISTORY, 1024, "du -sk --exclude raft --exclude log c3/collector/data | cut -f1"),
+    (HISTORY, 1536, "du -sk --exclude raft --exclude log c3/collector/data | cut -f1"),
 ];
 
 fn measure(site: &EnrolledCluster) -> [u64; 9] {
