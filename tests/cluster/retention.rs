@@ -7,7 +7,7 @@ use anthill_protocol::encoding::{codec, disk};
 use anthill_protocol::telemetry::metric;
 use anthill_protocol::telemetry::sample::{Encoder, Frame, Sample};
 use anthill_test_support::enrolled::EnrolledCluster;
-use anthill_test_support::harness::{Cluster, eventually, now, number};
+use anthill_test_support::harness::{Cluster, eventually, now, number, succeeded};
 
 use crate::fake_agent::{credentials_in, frames, upload};
 use crate::replication::each_alone;
@@ -52,6 +52,13 @@ fn expired_samples_stay_expired_and_their_rollups_are_repaired() {
     assert_eq!(alone()[..2], vec![(false, rolled_up.to_vec()); 2]);
     eventually("the one that was away has let them go too", || !is_whole(&site.on("c3")));
     assert_eq!(alone(), vec![(false, rolled_up.to_vec()); 3]);
+
+    // A restored collector also knows that this period has only rollups.
+    site.on("c1").ok(&["backup", "backup"]);
+    succeeded(site.enrolling("c4", &["restore", "backup", "--name", "c4", "--drill"]));
+    site.start("c4");
+    site.await_status("c4", "it has a quorum", |status| status["quorum"] == true);
+    eventually("it shows the rollups", || read(&site.on("c4"), &[]) == rolled_up);
 }
 
 /// Returns five minutes of random samples, which take about 750 kB however they are compressed.

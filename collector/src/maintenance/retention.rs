@@ -24,6 +24,22 @@ pub(super) fn bytes_in(path: &Path) -> u64 {
 }
 
 impl Store {
+    /// Works out how far the samples of a restored backup had expired. A backup does not say, and
+    /// queries would otherwise look for samples where there are only rollups. The samples must have
+    /// been sealed.
+    pub fn restore_watermark(&self) -> Result<()> {
+        let current_hour = (Timestamp::now().as_second() / HOUR) as u64;
+        let oldest_samples = self.samples.segments(Resolution::Raw).first_hour_from(0)?;
+        // A later rollup is from a node whose clock was ahead, and says nothing about expiry.
+        let limit = oldest_samples.map_or(current_hour, |hour| hour.min(current_hour));
+        let rollups = self.samples.segments(Resolution::Rollup);
+        let mut end = 0;
+        while let Some(hour) = rollups.first_hour_from(end)?.filter(|&hour| hour < limit) {
+            end = hour + 1;
+        }
+        Ok(self.watermarks.raise(Resolution::Raw, end as i64 * HOUR)?)
+    }
+
     /// Expires the oldest hour at a resolution, if it ends by `limit`. Returns whether it did.
     fn expire_oldest(&self, resolution: Resolution, limit: i64) -> Result<bool> {
         let oldest = self.samples.segments(resolution).first_hour_from(0)?;

@@ -203,6 +203,7 @@ impl<R: Read> Backup<R> {
         self.read_history(|piece| Ok(store.import(piece)?))?;
         data_dir::begin_epoch(&mut self.state, &store)?;
         store.close()?;
+        store.restore_watermark()?;
         let unfinished = self.state.scheduler.unfinished_jobs();
         data_dir::bootstrap_with_state(dir, &self.authority, self.state, name, reachable_at)?;
         Ok(unfinished)

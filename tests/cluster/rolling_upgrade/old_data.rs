@@ -127,7 +127,7 @@ impl OldData {
             ["partition", "account", "user", "policy", "settings", "admin list", "admin log"];
         let more_lists = ["plugin list", "silence list", "reservations", "alerts --all"];
         let history = [
-            rollups,
+            format!("{rollups} --interval 5m"),
             format!("query load1 --node n1 --from {from} --to {to}"),
             format!("query cpu_used_cores --node n2 --from {from} --to {to}"),
             format!("query door_open --node n1 --from {from} --to {to}"),
