@@ -14,7 +14,8 @@ type Values = BTreeMap<Key, f64>;
 
 /// The series that describe the exporter, and not the node.
 const EXPORTERS_OWN: [&str; 3] = ["node_scrape_", "node_exporter_", "node_textfile_"];
-/// The series for which node_exporter asks this machine, even when it is given a tree.
+/// The series that node_exporter reads from this machine, even when it is pointed at a saved copy
+/// of `/proc` and `/sys`.
 const NOT_FROM_THE_TREE: [&str; 4] =
     ["node_network_receive_", "node_network_transmit_", "node_filesystem_", "node_os_"];
 

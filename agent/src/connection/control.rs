@@ -38,7 +38,8 @@ pub trait JobRunner: Send + Sync {
     /// Answers a query from a collector. This may block.
     fn answer_query(&self, query: AgentQuery) -> AgentReply;
 
-    /// A new clock step is signalled as a change of [`Self::held`].
+    /// Returns the jumps of the node's clock during each attempt. After a new jump, the receiver
+    /// from [`Self::held`] reports a change.
     fn clock_steps(&self) -> StepsByAttempt {
         StepsByAttempt::new()
     }

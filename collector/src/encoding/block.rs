@@ -326,7 +326,7 @@ mod tests {
         Columns { clocks_ms: seconds.clone(), seconds, series: series.collect() }
     }
 
-    /// The same table, with the keys that added sensors' floats have.
+    /// Like `table`, but keys the series as an added sensor's, whose values are floats.
     fn floats(series: &[Vec<Option<i64>>]) -> Columns {
         let mut columns = table(series);
         for (key, _) in &mut columns.series {

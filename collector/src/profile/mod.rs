@@ -77,7 +77,8 @@ pub struct ProfileInput {
     pub may_see_names: bool,
 }
 
-/// The site's finding scripts, and the compiled set of those and the shipped ones.
+/// The source of the site's finding scripts, and the result of compiling them together with the
+/// scripts that Anthill ships.
 type CompiledFindings = (BTreeMap<String, Arc<str>>, Arc<Findings>);
 
 fn points_for(job: &JobRecord) -> u64 {

@@ -121,7 +121,7 @@ fn held_share(job: &IndexedJob, part: &AttemptPart, until_ms: i64) -> f64 {
     (1.0 - undated_ms as f64 / held_ms.max(1) as f64).clamp(0.0, 1.0)
 }
 
-/// The figures that come from the job index and the nodes' offers.
+/// The figures that come from the job index and from the nodes' capacities.
 fn from_jobs(index: &IndexedJobs, cluster: &ClusterFacts, intervals: Intervals) -> ClusterTimeline {
     let new = |_| Occupancy::new(intervals);
     let mut allocated: [Occupancy; 3] = std::array::from_fn(new);

@@ -26,7 +26,8 @@ pub(crate) struct StackArchive {
     pub(crate) profile: Bytes,
     /// What is missing from the profile, in sentences for the user.
     pub(crate) notes: Vec<String>,
-    /// False if the profile is as the attempt's only node sent it, so that the user may have forged it.
+    /// Whether a collector encoded the profile. If not, it holds the bytes that the attempt's only
+    /// node sent, which the job's user could have forged.
     pub(crate) is_merged: bool,
 }
 

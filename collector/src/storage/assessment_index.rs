@@ -15,10 +15,12 @@ pub(crate) struct IndexedAssessment {
     pub(crate) command: Option<Symbol>,
     /// The command with its Python package if it has one, as in `python3 (numpy)`.
     pub(crate) application: Option<Symbol>,
-    /// NaN for a job without call stacks.
+    /// The fraction of the job's CPU time that came after a deadlock began. NaN for a job without
+    /// call stacks.
     pub(crate) deadlocked_fraction: f32,
     pub(crate) findings: Box<[(Symbol, Severity)]>,
-    /// These two hold symbols of the index's `code_names`, each with its fraction of the CPU time.
+    /// The busiest functions, as symbols of the index's `code_names`, each with its fraction of the
+    /// CPU time. `libraries` has the same form.
     pub(crate) functions: Box<[(Symbol, f32)]>,
     pub(crate) libraries: Box<[(Symbol, f32)]>,
 }

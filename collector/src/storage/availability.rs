@@ -113,7 +113,7 @@ enum Step {
     Status(NodeStatus),
     /// An amount is booked for maintenance, or with a negative sign, is released from it.
     Booked(Amounts, f64),
-    /// The same for an amount that a job holds.
+    /// An amount is taken by a job, or with a negative sign, is released by it.
     Held(Amounts, f64),
 }
 

@@ -41,7 +41,8 @@ pub(crate) struct ColumnRequest {
     pub(crate) filter: ColumnFilter,
     /// Whether to read overviews in place of the segments that they include.
     pub(crate) uses_overviews: bool,
-    /// Whether the blocks are likely to be wanted again.
+    /// Whether to use the cache of decoded blocks, which pays if they are likely to be wanted
+    /// again.
     pub(crate) is_cached: bool,
     pub(crate) time_left: Duration,
 }
@@ -101,7 +102,8 @@ impl Reader<'_> {
         parallel::flat_map_slow(&shards, |nodes| self.read_shard(nodes, &numbers, &coverage))
     }
 
-    /// The rollups' segments for the days that overviews do not cover, or on which they begin.
+    /// Returns the numbers of the rollup segments that the request needs. Rollups are read for each
+    /// day that has no overview, and for the first of each run of days that have one.
     fn rollup_segments(&self, coverage: &Coverage) -> Result<BTreeSet<u64>> {
         let Range { mut start, end } = self.request.span;
         let mut gaps = Vec::new();

@@ -138,8 +138,8 @@ impl SampleStore {
     }
 
     /// Stores frames with one fsync, and returns for each how many frames of its chunk are on disk.
-    /// If the preceding frames are no longer in memory, the frame is not stored and the count does
-    /// not exceed its index.
+    /// A frame is skipped if its chunk's earlier frames are no longer in memory. The caller can
+    /// tell, because the count returned for that frame is at most the frame's index.
     pub(crate) fn append(&self, frames: &[(&Name, &Frame)]) -> Result<Vec<u32>> {
         self.disk_guard.admit_samples()?;
         let mut log = self.log.lock();

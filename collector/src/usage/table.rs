@@ -22,7 +22,7 @@ type RowOrder<'a> = Box<dyn Fn(&Row, &Row) -> Ordering + 'a>;
 /// Which of a table's rows are wanted.
 pub(super) struct Selection {
     pub(super) sort: UsageOrder,
-    /// Whether rows are in order of period before they are in the order of `sort`.
+    /// Whether rows are sorted by period first, and by `sort` only within each period.
     pub(super) is_period_first: bool,
     pub(super) places: Range<usize>,
 }

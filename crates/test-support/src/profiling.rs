@@ -42,14 +42,14 @@ pub fn share_with_frame(stacks: &[(Vec<String>, f64)], name: &str) -> f64 {
     matching.fold(0.0, |sum, (_, share)| sum + share)
 }
 
-/// The processes of Anthill's that serve one job.
+/// The ids of one job's supervisor and profiler process.
 pub struct JobProcesses {
     pub supervisor: u32,
     pub profiler: u32,
 }
 
 impl JobProcesses {
-    /// Finds them from the pid of the job's script.
+    /// Finds both processes from the pid of the job's script.
     pub fn of(script: u32) -> Self {
         let mut found = None;
         eventually("the profiler has started", || {

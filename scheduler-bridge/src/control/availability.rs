@@ -28,7 +28,7 @@ enum Verdict {
     Undecided,
 }
 
-/// A node's offer, and the verdict on it.
+/// The resources that a node makes available to jobs, and whether the node counts as down.
 type Observation = (NodeStatus, Verdict);
 
 /// As in Slurm, a node that is being drained is down only once its last job has ended. `silence` is

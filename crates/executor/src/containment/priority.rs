@@ -83,8 +83,9 @@ impl IdlePriority {
     pub fn of(parent: Option<&Cgroup>) -> Self {
         let dir = parent.and_then(Cgroup::cpu_dir);
         let slice = dir.and_then(|dir| dir.ancestors().find(|above| above.ends_with(SLICE)));
-        // Without the slice, use the parent itself, unless it is the root. In v2 this affects no
-        // other work, because the agent has controllers only in a cgroup that it does not share.
+        // Outside Anthill's systemd slice, make the jobs' parent cgroup idle instead, unless it is
+        // the root. In cgroup v2 that slows no other programs, because the agent can use
+        // controllers only in a cgroup that it has to itself.
         let idle_cgroup = slice.or(dir.filter(|dir| !is_root(dir)));
         Self {
             idle_cgroup: idle_cgroup.map(Into::into),

@@ -157,7 +157,8 @@ impl OpenFile {
             is_still: !self.is_standard && self.steps == 0 && self.advance == 0,
             ..Evidence::default()
         };
-        // A brief file is one of many, and only happened to be the one that was seen.
+        // A file that was open only briefly is probably one of many such files, most of which were
+        // never seen. So it gets no share of the bytes that its own position does not show.
         if !self.has_lasted {
             return Evidence { is_still: false, ..evidence };
         }

@@ -1,4 +1,5 @@
 //! Decides how often the profiler looks at threads, and how often it searches for new processes.
+//! Each round of looking at threads is a *tick*.
 
 use std::time::{Duration, Instant};
 

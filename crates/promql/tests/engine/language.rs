@@ -1,4 +1,4 @@
-//! The language's behaviour on a cluster's kind of data, where series begin and end.
+//! Tests PromQL on series that begin and end, as those of a cluster's jobs do.
 
 use anthill_promql::{Error, Query, parse_duration_ms};
 

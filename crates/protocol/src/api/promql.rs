@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 /// Whether a scrape of `/metrics` has node_exporter's series, which only a small cluster can give.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ScrapedSeries {
-    /// The scrape has them, or it fails.
+    /// Includes node_exporter's series. The scrape fails if the cluster is too large for that.
     All,
-    /// The scrape never has them.
+    /// Includes only Anthill's own series.
     Anthill,
-    /// The scrape has them if the cluster is small enough.
+    /// Includes node_exporter's series if the cluster is small enough.
     Automatic,
 }
 

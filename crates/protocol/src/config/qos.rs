@@ -68,7 +68,8 @@ pub struct License {
 pub struct LicenseUse {
     pub name: String,
     pub count: u64,
-    /// This exceeds `count` if the count was lowered while jobs held the license.
+    /// How many are held by jobs. This exceeds `count` if the count was lowered while jobs held the
+    /// license.
     pub used: u64,
     pub free: u64,
 }

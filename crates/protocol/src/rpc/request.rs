@@ -427,7 +427,7 @@ pub enum AnswerSize {
     /// The answer is not counted, because it is small or reports a change. Rejecting the report of
     /// a change would wrongly suggest that nothing was done.
     Exempt,
-    /// A list, which is charged by its size.
+    /// A list. It counts against the user's memory budget by its size.
     List,
     /// An answer of up to millions of values, or one that takes a forecast to compute. It counts
     /// against the user's memory budget by its size, and only a few such requests are served at

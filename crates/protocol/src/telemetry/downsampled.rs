@@ -34,7 +34,8 @@ pub struct Track {
     pub median: Line,
     /// The highest sample from any member, so that no spike is lost.
     pub max: Line,
-    /// The means of each member, or of groups of neighbouring members. Only some metrics have rows.
+    /// The means of each node, rank or GPU, or of groups of neighbouring ones. Only some metrics
+    /// have rows.
     pub rows: Vec<TrackRow>,
 }
 

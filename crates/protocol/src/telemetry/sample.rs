@@ -35,8 +35,8 @@ const MAX_NEW_NAME_BYTES: usize = MAX_FRAME_BYTES - (1 << 20);
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Sample {
     pub second: i64,
-    /// A monotonic clock. Rates are divided by it, so that a jump of the wall clock causes no
-    /// spike.
+    /// The reading of a monotonic clock. Rates are computed over this clock's intervals, so that a
+    /// jump of the wall clock causes no spike.
     pub clock_ms: i64,
     pub values: Vec<(SeriesKey, i64)>,
 }

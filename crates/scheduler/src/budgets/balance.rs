@@ -213,7 +213,7 @@ impl Balances {
         self.0.get(account).is_some_and(|balance| balance.left() < -TOLERANCE_CPU_SECONDS)
     }
 
-    /// Commits the time of a job that is about to start.
+    /// Sets aside, in its account's balance, what a job that is about to start may spend.
     pub(crate) fn add_job(&mut self, requested: &Resources, held: Amount, end_ms: i64) {
         if let Some(balance) = self.0.get_mut(&requested.account)
             && requested.reservation.is_none()

@@ -39,7 +39,7 @@ pub(crate) struct NodeCapacity<'a> {
     pub(crate) withheld: Amount,
     is_reclaimed_by_owner: bool,
     is_workstation: bool,
-    /// See [`whole_memory_bytes`].
+    /// The smallest request that counts as all of the node's memory. See [`whole_memory_bytes`].
     whole_memory_bytes: Option<i64>,
     pub(crate) claim: Option<Claim>,
     pub(crate) calendar: Calendar,

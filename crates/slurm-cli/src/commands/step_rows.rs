@@ -35,7 +35,8 @@ pub(super) struct StepRow {
 }
 
 impl StepRow {
-    /// The script, which has whatever the job used outside its known steps.
+    /// Builds the row of Slurm's `batch` step, which stands for the job's script. Its usage is
+    /// whatever the job used outside its known steps.
     fn batch(mut job: JobRow, steps: Option<&JobSteps>) -> Self {
         let view = &mut job.job;
         view.name = BATCH.into();

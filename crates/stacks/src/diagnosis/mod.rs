@@ -65,7 +65,7 @@ pub struct Diagnosis {
 struct Wait {
     activity: Activity,
     seconds: f64,
-    /// Whether most of it was in an event loop, or waiting for a connection.
+    /// Whether most of the wait was in an event loop or for a connection, as in an idle server.
     is_serving: bool,
     place: Option<Place>,
 }

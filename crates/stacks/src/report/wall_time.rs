@@ -15,7 +15,8 @@ const SLICES: u64 = 256;
 /// wait, as between steps. All other time has a weight of 1.
 const WAITING_NODE_WEIGHT: f64 = 0.01;
 
-/// Which of a row's times is averaged.
+/// Which of a row's times is averaged. A *row* is one thread's time in one activity, during one
+/// interval.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Basis {
     /// The row's share of its node's wall time. This is used when whole nodes are selected.

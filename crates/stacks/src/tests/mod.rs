@@ -19,7 +19,8 @@ fn at(second: f64) -> Timestamp {
     Timestamp::from_microsecond(1_800_000_000_000_000 + (second * 1e6).round() as i64).unwrap()
 }
 
-/// Parses `[MODULE!]NAME[:LINE]`. A frame without a module is the program's, or else MPI's.
+/// Parses `[MODULE!]NAME[:LINE]`. A name that starts with `MPI_` is MPI's code. Any other frame
+/// without a module is the program's.
 fn frame(text: &str) -> Frame {
     let (module, text) = text.split_once('!').unwrap_or(("a.out", text));
     let (name, line) = text.split_once(':').unwrap_or((text, ""));

@@ -43,7 +43,8 @@ pub(crate) struct SourceLine {
 
 /// A function at an address, and the line that it has reached.
 pub(crate) struct SourceFrame {
-    /// This is `None` for the outermost function, which the symbol table names.
+    /// The name of an inlined function. `None` for the outermost function, which the symbol table
+    /// names.
     pub(crate) inlined_name: Option<Arc<str>>,
     pub(crate) line: SourceLine,
 }

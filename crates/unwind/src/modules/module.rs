@@ -30,7 +30,8 @@ struct Tables {
 pub(crate) struct Module {
     pub(crate) name: String,
     pub(crate) is_executable: bool,
-    /// This is `None` if the module could not be read. Its addresses are then offsets in its file.
+    /// The parsed ELF file, or `None` if it could not be read. The module's addresses are then
+    /// offsets in its file.
     pub(crate) elf: Option<Elf>,
     /// The last process to run the module's code, through which closed files are opened again.
     pub(super) pid: i32,

@@ -26,7 +26,7 @@ pub(crate) enum Code {
 pub(super) struct Mapping {
     pub(super) addresses: Range<u64>,
     pub(super) file: Option<FileMapping>,
-    /// This is `None` until a frame is found in the mapping.
+    /// What kind of code the mapping holds. `None` until a stack frame is found in the mapping.
     pub(super) code: Option<Code>,
     /// The fingerprint of the module's first bytes in the process's memory, from when `code` was
     /// decided.

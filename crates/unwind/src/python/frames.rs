@@ -34,7 +34,8 @@ pub(super) struct Stack {
 
 /// A frame as the interpreter keeps it.
 struct Link {
-    /// This is missing in a frame that only marks a call of the evaluation function.
+    /// Where the frame is in its code. `None` for a frame that only marks a call of the evaluation
+    /// function.
     position: Option<Position>,
     is_entry: bool,
     /// Whether the frame can really be the outermost. A frame that has returned or yielded also has

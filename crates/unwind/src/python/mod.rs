@@ -65,7 +65,7 @@ struct Build {
 pub(crate) struct Interpreter {
     module: ModuleId,
     bias: u64,
-    /// This is `None` for a version that is not known.
+    /// The address and layout of the interpreter's state. `None` for an unknown version of Python.
     runtime: Option<Runtime>,
     threads: Threads,
     codes: CodeCache,

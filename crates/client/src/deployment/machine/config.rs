@@ -59,7 +59,8 @@ pub struct OpenIdSettings {
     #[serde(deserialize_with = "deserialize_as_text")]
     pub client_id: String,
     pub client_secret_file: Option<PathBuf>,
-    /// This has no default, because only the site knows which claim its users cannot edit.
+    /// The claim that holds the Unix user name. It has no default, because only the site knows
+    /// which claim its users cannot edit.
     pub user_claim: String,
     pub user_domain: Option<String>,
     #[serde(default, deserialize_with = "count")]

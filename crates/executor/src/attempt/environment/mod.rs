@@ -148,7 +148,8 @@ pub(crate) fn for_job(spec: &AttemptSpec, hides_gpus: bool) -> Variables {
         ("TMPDIR", node_resources.temporary.clone().into()),
     ]);
     if !(grant.gpus.is_empty() && grant.others_gpus.is_empty()) {
-        // CUDA numbers only the GPUs that it can open.
+        // CUDA numbers only the GPUs that it can open, so when other GPUs are hidden, the job's own
+        // are numbered from 0.
         let ids = grant.gpus.iter().enumerate().map(|(n, gpu)| match gpu.id.parse::<u32>() {
             Ok(_) if hides_gpus => n.to_string(),
             _ => gpu.id.clone(),

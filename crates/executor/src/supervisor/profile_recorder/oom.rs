@@ -71,8 +71,9 @@ impl OomDetector {
         Some(if is_at_own_limit? { OomCause::OwnLimit } else { OomCause::Node })
     }
 
-    /// Returns whether a kill was at the cgroup's own limit. v1 does not count a cgroup's own OOM
-    /// events, so this relies on its peak.
+    /// Returns whether an OOM kill was caused by the cgroup's own limit, rather than by the node
+    /// running out of memory. cgroup v1 does not count the two apart, so this compares the cgroup's
+    /// peak memory with its limit.
     fn check_v1(&mut self, dir: &Path, now: Instant) -> Option<bool> {
         let kills = event_count(&read_kernel_file(dir.join("memory.oom_control"))?, "oom_kill");
         let failed = number(dir, "memory.failcnt") + number(dir, "memory.memsw.failcnt");
