@@ -282,7 +282,14 @@ impl Server {
             }
             StreamHeader::Clock => link::send(&mut send, &self.api.cluster_time().await).await,
             StreamHeader::Renew { public_key } => {
-                link::send(&mut send, &self.enrolment.certify(&node, &public_key)).await
+                let certificate = self.enrolment.certify(&node, &public_key);
+                // The connection may be from before a rotation and not closed yet. This check comes
+                // second, so that its settings are no older than the authority that signed.
+                let peer = LeafCertificate::of_peer(&connection);
+                if !peer.is_ok_and(|peer| peer.is_trusted(&self.mesh.settings())) {
+                    return Ok(());
+                }
+                link::send(&mut send, &certificate).await
             }
         };
         Ok(())

@@ -30,12 +30,7 @@ pub(super) async fn run(
         Some(KeysCommand::Finish) => client.request(change(KeyAction::Finish)).await?,
         Some(KeysCommand::Replace { yes: false }) => {
             let view: KeysView = client.request(Request::Keys).await?;
-            bail!(
-                "this ends every token, sign-in, calendar feed, invitation and diskless credential, \
-                 and gives the new keys to {}; first revoke any machine that a thief has had, and \
-                 then run it with --yes",
-                hosts::fold(&names(&view, |one| one.role == Role::Collector))
-            )
+            bail!(consequences(&view))
         }
         Some(KeysCommand::Replace { yes: true }) => {
             let begun = client.request(change(KeyAction::Replace)).await?;
@@ -52,6 +47,24 @@ pub(super) async fn run(
 
 fn names(view: &KeysView, is_wanted: impl Fn(&MachineKeyView) -> bool) -> Vec<Name> {
     view.machines.iter().filter(|one| is_wanted(one)).map(|one| one.name.clone()).collect()
+}
+
+/// Says what replacing the keys would do, for an admin who has not confirmed it yet.
+fn consequences(view: &KeysView) -> String {
+    let collectors = hosts::fold(&names(view, |one| one.role == Role::Collector));
+    let mut text = format!(
+        "this ends every token, sign-in, calendar feed, invitation and diskless credential, and \
+         gives the new keys to {collectors}; first revoke any machine that a thief has had, and \
+         then run it with --yes"
+    );
+    let unrecorded = names(view, |one| one.state == KeyState::Unrecorded && !one.is_up);
+    if !unrecorded.is_empty() {
+        text += &format!(
+            ". Also start {} first: a machine whose key is not recorded is locked out",
+            hosts::fold(&unrecorded)
+        );
+    }
+    text
 }
 
 /// Waits until every running machine has moved, and returns the latest view.
@@ -117,4 +130,22 @@ fn show(view: &KeysView, format: Format) -> Result<()> {
         (json!(one), vec![one.name.to_string(), one.role.to_string(), state.into(), keys.into()])
     });
     output::rows(format, "name role is_up state", "MACHINE ROLE STATE KEYS", rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_request_to_confirm_names_the_nodes_that_would_be_locked_out() {
+        let warns = |state, is_up| {
+            let name = "n7".parse().unwrap();
+            let machines = vec![MachineKeyView { name, role: Role::Node, is_up, state }];
+            let view =
+                KeysView { replaced_at: None, is_in_progress: false, machines, older_jobs: vec![] };
+            consequences(&view).contains("start n7 first")
+        };
+        assert!(warns(KeyState::Unrecorded, false));
+        assert!(!warns(KeyState::Unrecorded, true) && !warns(KeyState::Current, false));
+    }
 }

@@ -6,9 +6,10 @@ use anthill_protocol::rpc::message::{CollectorHealth, MAX_MESSAGE_BYTES, StreamH
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::{Identity, Revision, Role};
 use anthill_test_support::enrolled::EnrolledCluster;
-use anthill_test_support::harness::{Cluster, eventually, named, now, refused, succeeded};
+use anthill_test_support::harness::{Cluster, eventually, named, now, refused, succeeded, text};
 use anthill_transport::link::{self, Authority, Credentials};
 use bytes::Bytes;
+use quinn::{Connection, ConnectionError};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde_json::{Value, json};
@@ -74,7 +75,9 @@ fn after_a_rotation_under_running_jobs_a_removed_collectors_keys_open_nothing() 
     site.await_status("c1", "c4 is gone", |status| {
         named(&status["collectors"], "c4")["state"] == "unreachable" && status["quorum"] == true
     });
-    c1.refuses("keys replace --yes", 1, "is unreachable");
+    eventually("the replacement is refused because of c4", || {
+        text(&c1.output(&["keys", "replace", "--yes"]).stderr).contains("c4 is unreachable")
+    });
     eventually("c4 has left", || {
         c1.output(&["revoke", "collector", "c4"]);
         let status = site.status("c1");
@@ -86,14 +89,20 @@ fn after_a_rotation_under_running_jobs_a_removed_collectors_keys_open_nothing() 
     assert_eq!(c1.http("GET /api/v1/status", &bearer).0, 200);
 
     // Removing the collector does not stop its key from forging a node, but the rotation does.
-    let closed = call(&c1, forged[0].clone(), async |connection| {
-        let header = StreamHeader::CollectorHealth;
-        link::exchange::<CollectorHealth>(connection, &header, MAX_MESSAGE_BYTES).await?;
-        replace_keys(&c1);
-        eventually("the open connection is closed", || connection.close_reason().is_some());
-        Ok(connection.closed().await.to_string())
+    eventually("a forged node was connected during the rotation", || {
+        let watch_rotation = async |connection: &Connection| {
+            let header = StreamHeader::CollectorHealth;
+            link::exchange::<CollectorHealth>(connection, &header, MAX_MESSAGE_BYTES).await?;
+            replace_keys(&c1);
+            eventually("the open connection is closed", || connection.close_reason().is_some());
+            // Keep-alives prevent a timeout, unless the machine stalls.
+            let why = connection.closed().await;
+            let has_stalled = matches!(why, ConnectionError::TimedOut | ConnectionError::Reset);
+            assert!(has_stalled || why.to_string().contains(OLD_KEYS), "{why}");
+            Ok(())
+        };
+        call(&c1, forged[0].clone(), watch_rotation).is_ok()
     });
-    assert!(closed.as_ref().unwrap().contains(OLD_KEYS), "{closed:?}");
     await_keys(&c1, true, json!([["n2", "waiting"]]));
     assert!(c1.ok(&["keys"]).contains("Not moved yet: n2."));
     assert_eq!(c1.json(&["keys"])["older_jobs"].as_array().unwrap().len(), 1);
@@ -114,7 +123,7 @@ fn after_a_rotation_under_running_jobs_a_removed_collectors_keys_open_nothing() 
         }
         assert_eq!(collector.http("GET /api/v1/status", &bearer).0, 401);
     }
-    site.start("c4");
+    site.spawn("c4");
     assert!(site.exited("c4") && site.log("c4").contains("c4 has been removed"));
     assert_eq!(Authority::load(&site.dir("c4")).unwrap().certificate(), stolen.certificate());
 

@@ -50,8 +50,13 @@ fn check_ready(machine: &Machine) -> Result<(), ApiError> {
 /// Checks that a rotation which began now would lock out no running machine.
 fn check_all_ready(settings: &Settings, machines: &[Machine]) -> Result<(), ApiError> {
     machines.iter().try_for_each(check_ready)?;
+    // A sole collector has no peer to show its key to. It may also be unable to record the key, if
+    // it was restored from a backup that lacks the latest authority.
+    let has_peers = machines.iter().filter(|one| one.role == Role::Collector).count() > 1;
     let is_unrecorded = |one: &&Machine| {
-        one.is_up && key_state(settings, one.role, &one.name) == KeyState::Unrecorded
+        one.is_up
+            && (has_peers || one.role != Role::Collector)
+            && key_state(settings, one.role, &one.name) == KeyState::Unrecorded
     };
     match machines.iter().find(is_unrecorded) {
         None => Ok(()),
@@ -157,5 +162,17 @@ mod tests {
         assert!(refusal(Role::Collector, false, "0.2.0").contains("is unreachable"));
         assert!(refusal(Role::Node, true, "0.2.0").contains("not recorded yet"));
         assert_eq!(refusal(Role::Node, false, "0.2.0"), "");
+    }
+
+    #[test]
+    fn only_a_sole_collector_needs_no_recorded_key() {
+        let collectors = ["c1", "c2"].map(|name| Machine {
+            role: Role::Collector,
+            name: name.parse().unwrap(),
+            is_up: true,
+            version: Some("0.2.0".into()),
+        });
+        assert!(check_all_ready(&Settings::default(), &collectors[..1]).is_ok());
+        assert!(check_all_ready(&Settings::default(), &collectors).is_err());
     }
 }

@@ -88,8 +88,12 @@ impl BackupWriter {
             .nodes
             .keys()
             .find_map(|node| self.query_engine.incomplete_reason(&silent, node));
-        let caveat =
-            stale.into_iter().chain(partial).reduce(|one, other| format!("{one}; and {other}"));
+        let rotation = state.settings.keys.rotation.as_ref();
+        let old_keys = rotation.filter(|it| it.authority != authority.certificate()).map(|_| {
+            "the backup lacks the cluster's new keys, which had not reached this collector".into()
+        });
+        let caveats = stale.into_iter().chain(partial).chain(old_keys);
+        let caveat = caveats.reduce(|one, other| format!("{one}; and {other}"));
         out.write_all(FIRST_LINE).await?;
         write(out, BackupRecord::Cluster((*authority).clone(), state.into())).await?;
 
