@@ -80,7 +80,8 @@ impl JobTable {
         }
     }
 
-    /// Brings the list of waiting jobs up to date, at the end of an event.
+    /// Brings the list of waiting jobs up to date. Every public method of the scheduler that
+    /// changes jobs must call this before it returns, or no pass would see those jobs.
     pub(crate) fn index_changed_jobs(&mut self) {
         for id in std::mem::take(&mut self.changed) {
             if let Some(job) = self.by_id.get(&id) {

@@ -74,6 +74,7 @@ impl Scheduler {
                 effects.push(Effect::Publish(id));
             }
         }
+        self.jobs.index_changed_jobs();
         effects
     }
 }

@@ -150,3 +150,16 @@ fn a_job_that_asks_for_all_of_a_nodes_memory_is_not_starved_by_smaller_ones() {
     cluster.end(running);
     assert_eq!(cluster.schedule(), [whole]);
 }
+
+#[test]
+fn a_job_that_is_kept_off_a_node_starts_on_another_without_a_further_event() {
+    let mut cluster = TestCluster::with_nodes(&["a", "b"]);
+    let mut submission = Submission::new(RandomId(u64::MAX), user("u1"), spec(cpus(1)));
+    submission.origin = Some(crate::Origin { is_untrusted: true, ..Default::default() });
+    let job = cluster.apply(Event::Submit(submission.into())).unwrap().unwrap();
+
+    let stamp = EventStamp { revision: Revision::default(), at: cluster.now() };
+    cluster.scheduler.exclude_nodes(stamp, |_, _| [name("a")].into());
+    assert_eq!(cluster.schedule(), [job]);
+    assert_eq!(cluster.layout(job), "b:1");
+}
