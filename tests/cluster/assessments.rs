@@ -125,11 +125,11 @@ fn usage_lists_and_reports_show_applications_and_findings_to_those_who_may_see_t
     assert_eq!(alert["message"], "program completed: It ran in .");
     assert_eq!(hook.events(), [format!("ended/job={id} firing")]);
 
-    // A month may have begun since the jobs ended, so both months are read.
+    // A month may begin at any point, so both months are read, and the current one first.
     let reports = |token: &str| {
         let report =
             |month| succeeded(with_token(&c1, token, &format!("report --month {month} -o -")));
-        ["last", "this"].map(report).concat()
+        ["this", "last"].map(report).concat()
     };
     let whole = reports(&c1.run("token"));
     assert!(whole.contains("secret-name") && whole.contains("Who needs help"), "{whole}");

@@ -54,15 +54,24 @@ fn five_collectors_keep_three_copies_answer_for_all_and_repair_after_a_replaceme
         assert_eq!(site.on("c1").finished(id)["state"], "completed");
     }
     let seconds = seconds_within(since, now());
-    let_seconds_pass(3.0);
-    let profiles = jobs.each_ref().map(|id| profile(&site.on("c1"), id));
-    assert!(
-        profiles.iter().all(|(_, points)| points
-            .iter()
-            .filter(|(_, value)| value.is_some())
-            .count()
-            >= 2)
-    );
+    // A healthy collector's copies lag by under five seconds.
+    let_seconds_pass(6.0);
+    site.await_health();
+    // Kill the agents, since they resend their open chunks whenever they move to another collector.
+    // That would add copies, and is not the repair under test.
+    for node in nodes.iter() {
+        site.kill(node);
+    }
+    let profiles_on = |collector: &Cluster| jobs.each_ref().map(|id| profile(collector, id));
+    eventually("the collectors agree about the jobs", || {
+        let all = Vec::from_iter(site.running('c').iter().map(|one| profiles_on(&site.on(one))));
+        all.iter().all(|profiles| *profiles == all[0])
+    });
+    let profiles = profiles_on(&site.on("c1"));
+    for (job, points) in &profiles {
+        let measured = points.iter().filter(|(_, value)| value.is_some());
+        assert!(measured.count() >= 2, "{points:?} of {job}");
+    }
     let copies = |site: &EnrolledCluster| {
         let held = each_alone(site, |collector| {
             nodes.map(|node| collector.missing_samples(node, &seconds).is_empty())
@@ -77,19 +86,10 @@ fn five_collectors_keep_three_copies_answer_for_all_and_repair_after_a_replaceme
         "{before:?}"
     );
 
-    // Kill the agents, since they resend their open chunks when they move, which is not the repair
-    // under test.
-    for node in nodes.iter() {
-        site.kill(node);
-    }
     for victim in site.running('c') {
         site.kill(&victim);
         for collector in site.running('c') {
-            assert_eq!(
-                jobs.each_ref().map(|id| profile(&site.on(&collector), id)),
-                profiles,
-                "{collector} without {victim}"
-            );
+            assert_eq!(profiles_on(&site.on(&collector)), profiles, "{collector} without {victim}");
         }
         site.start(&victim);
         site.await_health();
@@ -107,7 +107,7 @@ fn five_collectors_keep_three_copies_answer_for_all_and_repair_after_a_replaceme
     }
     let after = copies(&site);
     assert!(after.iter().all(|&count| count >= 3), "{after:?}");
-    assert_eq!(jobs.each_ref().map(|id| profile(&site.on("c7"), id)), profiles);
+    assert_eq!(profiles_on(&site.on("c7")), profiles);
 }
 
 #[test]
