@@ -10,6 +10,7 @@ use anthill_protocol::telemetry::metric;
 use anthill_protocol::telemetry::sample::Sample;
 use procfs::process::Stat;
 
+use super::memory_scan::MemoryScanner;
 use super::rank_metrics::RankMetrics;
 use super::usage_meter::{UsageMeter, WatchSpec};
 use crate::containment::Cgroup;
@@ -23,8 +24,7 @@ pub struct JobMeter {
     cgroup: Option<Cgroup>,
     /// Set for an external job, whose processes do not descend from a supervisor.
     usage_meter: Option<UsageMeter>,
-    /// The last measurement of the process tree's memory, and when it may next be measured.
-    tree_memory: Option<(MemoryUsage, Instant)>,
+    memory_scanner: MemoryScanner,
     /// The highest CPU time seen. A sum over processes can dip when one is reaped during the scan.
     cpu_usec: u64,
     io_bytes: [u64; 2],
@@ -52,7 +52,7 @@ impl JobMeter {
             supervisor,
             cgroup,
             usage_meter: None,
-            tree_memory: None,
+            memory_scanner: MemoryScanner::default(),
             cpu_usec: 0,
             io_bytes: [0; 2],
             peak_bytes: None,
@@ -104,14 +104,7 @@ impl JobMeter {
             return cgroup.memory();
         }
         let supervisor = self.supervisor;
-        self.throttled_memory(|| tree::memory(&tree::descendants(supervisor)))
-    }
-
-    fn throttled_memory(&mut self, measure: impl FnOnce() -> MemoryUsage) -> Option<MemoryUsage> {
-        if self.tree_memory.is_none_or(|(_, until)| Instant::now() >= until) {
-            self.tree_memory = Some(run_throttled(measure));
-        }
-        self.tree_memory.map(|(memory, _)| memory)
+        self.memory_scanner.scan(|| tree::memory(&tree::descendants(supervisor)))
     }
 
     /// Returns the job's live processes, and the CPU time of both its live and its ended ones.
@@ -148,13 +141,16 @@ impl JobMeter {
 
         self.cpu_usec = self.cpu_usec.max(cpu_usec.unwrap_or(0));
         put(metric::CPU_USED, cpu_usec.and(Some(self.cpu_usec)));
-        let (io_bytes, memory) = match &self.usage_meter {
-            Some(usage_meter) => (Some(usage_meter.io_bytes()), {
-                let counted = self.cgroup.as_ref().and_then(Cgroup::memory);
-                counted.or_else(|| self.throttled_memory(|| tree::memory(&processes)))
-            }),
-            None => (tree::total_io_bytes(self.supervisor, &processes), self.memory()),
+        let io_bytes = match &self.usage_meter {
+            Some(usage_meter) => Some(usage_meter.io_bytes()),
+            None => tree::total_io_bytes(self.supervisor, &processes),
         };
+        let mut memory = self.cgroup.as_ref().and_then(Cgroup::memory);
+        // An external job's cgroup may lack the memory controller.
+        if memory.is_none() && (self.cgroup.is_none() || self.usage_meter.is_some()) {
+            let processes = processes.clone();
+            memory = self.memory_scanner.scan_promptly(move || tree::memory(&processes));
+        }
         if let Some(counted) = io_bytes {
             let [read, written] = [0, 1].map(|n| counted[n] + self.uncounted_io_bytes[n]);
             self.io_bytes = [self.io_bytes[0].max(read), self.io_bytes[1].max(written)];

@@ -2,6 +2,7 @@
 
 pub mod job_meter;
 pub mod login_processes;
+mod memory_scan;
 mod rank_metrics;
 pub mod slurm_cgroups;
 pub mod usage_meter;
