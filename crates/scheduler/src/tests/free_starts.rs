@@ -5,6 +5,7 @@ use anthill_protocol::reservation::{Cadence, Repeat};
 use jiff::SignedDuration;
 use proptest::option::weighted;
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -118,7 +119,7 @@ fn busy_cluster(
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { failure_persistence: None, max_shrink_time: 10_000, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_time: 10_000, ..ProptestConfig::default() })]
 
     #[test]
     fn every_offer_is_bookable_for_the_whole_series(

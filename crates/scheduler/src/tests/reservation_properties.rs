@@ -4,6 +4,7 @@
 use anthill_protocol::encoding::codec;
 use proptest::option::weighted;
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -100,7 +101,7 @@ fn check_invariants(cluster: &TestCluster) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { failure_persistence: None, max_shrink_time: 10_000, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_time: 10_000, ..ProptestConfig::default() })]
 
     #[test]
     fn nothing_is_promised_twice_and_every_reservation_is_free_on_time(
