@@ -12,8 +12,11 @@ use super::accounting::{Accounting, AssociationId};
 
 /// The weight of the newest job in a history.
 const NEWEST_JOB_WEIGHT: f64 = 1.0 / 8.0;
-/// A shorter run counts as this long, which bounds what a user gains from jobs that do nothing.
+/// A shorter run counts as this long.
 const MIN_RUN_SECONDS: f64 = 10.0;
+/// A job counts as having used at least this fraction of its time limit. That bounds what a user
+/// gains from jobs that ask for a year and do nothing.
+const MIN_USED_FRACTION: f64 = 1.0 / 256.0;
 /// The number of jobs that the cluster must have learned from before it predicts anything.
 const MIN_JOBS: u32 = 20;
 
@@ -68,7 +71,8 @@ impl Scheduler {
         else {
             return;
         };
-        let used_fraction = (run_seconds.max(MIN_RUN_SECONDS) / limit_seconds as f64).min(1.0);
+        let used_fraction = run_seconds.max(MIN_RUN_SECONDS) / limit_seconds as f64;
+        let used_fraction = used_fraction.clamp(MIN_USED_FRACTION, 1.0);
         let everyones = self.accounting.run_times.unwrap_or(RunTimeHistory::EMPTY);
         let own = &mut self.accounting.associations[job.association].run_times;
         *own = Some(own.unwrap_or(everyones).with_job(used_fraction));

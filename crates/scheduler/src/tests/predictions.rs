@@ -45,6 +45,19 @@ fn run_times_are_predicted_once_20_jobs_have_ended_and_a_run_counts_as_at_least_
 }
 
 #[test]
+fn a_job_counts_as_having_used_at_least_a_256th_of_its_time_limit() {
+    for (limit_seconds, predicted) in [(2500, 102.0), (2560, 100.0), (365 * 24 * HOUR, 100.0)] {
+        let mut cluster = TestCluster::with_nodes(&["a"]);
+        for _ in 0..100 {
+            let job = cluster.submit_by("u1", lasting(1, limit_seconds));
+            cluster.schedule();
+            cluster.end(job);
+        }
+        assert_eq!(cluster.predicted_seconds("u1", Some(25_600)), predicted);
+    }
+}
+
+#[test]
 fn each_user_has_a_history_and_a_newcomer_starts_with_the_clusters() {
     let mut cluster = TestCluster::with_nodes(&["a"]);
     cluster.make_history("u1", 100, 1000);
