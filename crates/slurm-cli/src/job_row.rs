@@ -1,10 +1,11 @@
 //! Describes a job, or the waiting tasks of an array, in Slurm's terms.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use anthill_client::client::Client;
 use anthill_protocol::JobId;
-use anthill_protocol::api::view::{JobView, PendingReason};
+use anthill_protocol::api::view::{JobView, NodeView, PendingReason};
 use anthill_protocol::config::qos::NORMAL;
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::licenses::format_licenses;
@@ -18,6 +19,8 @@ use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use nix::unistd::{Group, User};
 
+use crate::args::reservation_names::ReservationNames;
+
 /// One row of a job listing.
 #[derive(Clone)]
 pub(super) struct JobRow {
@@ -26,6 +29,10 @@ pub(super) struct JobRow {
     pub(super) tasks: Option<String>,
     /// The priority of a job that is eligible to start, once `priority::fill_in` has been called.
     pub(super) priority: Option<i64>,
+    /// The name of the job's reservation.
+    pub(super) reservation: Option<String>,
+    /// The job's number of nodes. While it waits, this is the fewest that could hold its tasks.
+    pub(super) node_count: u32,
 }
 
 impl Deref for JobRow {
@@ -61,16 +68,12 @@ pub(super) async fn rows(
             folds && job.id.index().is_some() && job.state == JobState::Pending && job.attempt == 0
         };
         let (waiting, rest): (Vec<&JobView>, Vec<&JobView>) = tasks.iter().partition(is_folded);
-        rows.extend(rest.into_iter().map(|job| JobRow {
-            job: job.clone(),
-            tasks: None,
-            priority: None,
-        }));
+        rows.extend(rest.into_iter().map(|job| JobRow::new(job.clone())));
         for waiting in waiting.chunk_by(|a, b| ask_for_the_same(a, b)) {
             let first = waiting[0];
             let is_named = named.contains(&first.id);
             if is_named && waiting.len() == 1 {
-                rows.push(JobRow { job: first.clone(), tasks: None, priority: None });
+                rows.push(JobRow::new(first.clone()));
             } else {
                 let mut throttle = None;
                 if !is_named && !first.is_private {
@@ -83,14 +86,48 @@ pub(super) async fn rows(
                     &waiting.iter().filter_map(|job| job.id.index()).collect(),
                 );
                 rows.push(JobRow {
-                    job: first.clone(),
                     tasks: Some(format!("{indexes}{throttle}")),
-                    priority: None,
+                    ..JobRow::new(first.clone())
                 });
             }
         }
     }
+    let reserved = rows.iter().filter(|row| row.requested.reservation.is_some());
+    let earliest = reserved.map(|row| row.submitted_at).min();
+    let names = ReservationNames::fetch(client, earliest).await?;
+    for row in &mut rows {
+        row.reservation = row.requested.reservation.map(|id| names.get(id));
+    }
+    estimate_node_counts(client, &mut rows).await?;
     Ok(rows)
+}
+
+/// Raises each waiting job's node count to what its CPUs need. As in Slurm, the estimate supposes
+/// that every node is as large as the largest in the job's partition.
+async fn estimate_node_counts(client: &Client, rows: &mut [JobRow]) -> Result<()> {
+    let may_need_more = |row: &JobRow| {
+        let is_waiting = row.state == JobState::Pending && row.slurm_id.is_none();
+        is_waiting && row.requested.tasks > row.requested.nodes
+    };
+    if !rows.iter().any(may_need_more) {
+        return Ok(());
+    }
+    let nodes: Vec<NodeView> = client.request(Request::Nodes).await?;
+    let mut largest = BTreeMap::<&str, u32>::new();
+    for node in &nodes {
+        for partition in &node.partitions {
+            let cpus = largest.entry(partition.as_str()).or_default();
+            *cpus = node.cpus.max(*cpus);
+        }
+    }
+    for row in rows.iter_mut().filter(|row| may_need_more(row)) {
+        let cpus = row.partition.split(',').filter_map(|name| largest.get(name).copied()).max();
+        if let Some(cpus) = cpus.filter(|&cpus| cpus > 0) {
+            let needed = row.cpus().div_ceil(cpus.into()).min(row.requested.tasks.into());
+            row.node_count = row.node_count.max(needed as u32);
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn qos_name(job: &JobView) -> &str {
@@ -103,6 +140,11 @@ pub(super) fn non_empty_or(text: impl Into<String>, otherwise: &str) -> String {
 }
 
 impl JobRow {
+    pub(super) fn new(job: JobView) -> Self {
+        let reservation = job.requested.reservation.map(|id| id.to_string());
+        Self { node_count: job.requested.nodes, job, tasks: None, priority: None, reservation }
+    }
+
     pub(super) fn display_id(&self) -> String {
         match &self.tasks {
             Some(tasks) => format!("{}_[{tasks}]", self.id.number()),
@@ -123,6 +165,16 @@ impl JobRow {
 
     pub(super) fn state_name(&self) -> String {
         job_state::name_and_code(self.state).0.into()
+    }
+
+    /// Returns the state as `sacct` prints it, with the uid of the user who cancelled the job.
+    pub(super) fn accounted_state(&self) -> String {
+        let reason = self.reason.as_deref().filter(|_| self.state == JobState::Cancelled);
+        let name = reason.and_then(|reason| reason.strip_prefix("cancelled by "));
+        match name.and_then(|name| User::from_name(name).ok().flatten()) {
+            Some(user) => format!("{} by {}", self.state_name(), user.uid),
+            None => self.state_name(),
+        }
     }
 
     pub(super) fn reason_name(&self) -> String {

@@ -2,6 +2,7 @@
 
 pub(crate) mod directives;
 pub(crate) mod getopt;
+pub(crate) mod reservation_names;
 pub(crate) mod tables;
 pub(crate) mod translate;
 mod tres;

@@ -15,11 +15,12 @@ use anthill_protocol::job::choices::NodeRange;
 use anthill_protocol::job::licenses::parse_licenses;
 use anthill_protocol::job::resources::{Dependency, MailEvent};
 use anthill_protocol::rpc::request::Request;
-use anthill_protocol::{JobId, Name, units};
+use anthill_protocol::{Name, units};
 use anthill_slurm::time::parse_instant;
 use anyhow::Result;
 
 use super::getopt::{ParsedOption, UsageError};
+use super::reservation_names;
 use super::tables::{IGNORED, IGNORED_BY_SRUN, UNSUPPORTED, UNSUPPORTED_BY_SRUN, table_contains};
 use crate::cluster::current_user_name;
 
@@ -493,7 +494,9 @@ impl JobArgs {
             )
             .into());
         }
-        job.reservation = self.read("reservation", JobId::parse_reservation)?;
+        if let Some(option) = self.get("reservation") {
+            job.reservation = Some(reservation_names::resolve(client, option).await?);
+        }
         job.priority = self.read("nice", |text| match text {
             "" => Ok(-1),
             _ => text.parse().map(|nice: i32| -nice.signum()).map_err(|_| "write a number"),

@@ -74,7 +74,7 @@ impl Row {
     }
 
     fn state(&self) -> String {
-        self.step.as_ref().map_or_else(|| self.job.state_name(), |step| step.state_name())
+        self.step.as_ref().map_or_else(|| self.job.accounted_state(), |step| step.state_name())
     }
 
     fn exit(&self) -> String {
@@ -134,7 +134,7 @@ static FIELDS: &[FieldOf<Row>] = &[
     field("reqmem", "ReqMem", 10, |row| row.job_only(row.job.memory_bytes().map_or(String::new(), |all| row.size(all, format_size)))),
     field("reqnodes", "ReqNodes", 8, |row| row.job.requested.nodes.to_string()),
     field("reqtres", "ReqTRES", 10, |row| row.job_only(row.tres())),
-    field("reservation", "Reservation", 20, |row| row.job_only(row.job.requested.reservation.map_or(String::new(), |id| id.to_string()))),
+    field("reservation", "Reservation", 20, |row| row.job_only(row.job.reservation.as_deref().unwrap_or_default())),
     field("start", "Start", 19, |row| format_instant(row.job.started_at, if row.job.state.is_finished() { "None" } else { "Unknown" })),
     field("state", "State", 10, Row::state),
     field("submit", "Submit", 19, |row| format_instant(Some(row.job.submitted_at), "")),

@@ -32,7 +32,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     {
         view = client.request(Request::Job(view.id.task(last))).await?;
     }
-    let job = JobRow { job: *view, tasks: None, priority: None };
+    let job = JobRow::new(*view);
     let nodes = job.requested.nodes;
     let elapsed = job.elapsed_seconds.unwrap_or(0.0);
     let mut lines = vec![format!("Job ID: {}", job.raw_id())];

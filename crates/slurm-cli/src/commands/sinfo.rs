@@ -14,6 +14,7 @@ use anyhow::{Result, bail};
 
 use self::Aggregation::{Combined, Minimum, Shared};
 use crate::args::getopt;
+use crate::args::reservation_names::ReservationNames;
 use crate::format::columns::{Field, TableLayout, field};
 use crate::format::print;
 use crate::job_row::non_empty_or;
@@ -31,6 +32,7 @@ struct PartitionNode<'a> {
     name: &'a str,
     partition: &'a Partition,
     node: &'a NodeView,
+    reservations: &'a ReservationNames,
 }
 
 /// How a field's value is derived from the nodes on a line.
@@ -118,7 +120,7 @@ static FIELDS: &[Field<Aggregation>] = &[
     field("E reason", "REASON", 0, Shared(|it| it.node.reason.clone().unwrap_or("none".into()))),
     field("u user", "USER", 0, Shared(|it| reason_user(it.node))),
     field("U userlong", "USER", 0, Shared(|it| reason_user_with_uid(it.node))),
-    field("i reservation", "RESERVATION", 0, Shared(|it| it.node.reservations.first().map_or(String::new(), ToString::to_string))),
+    field("i reservation", "RESERVATION", 0, Shared(|it| it.node.reservations.first().map_or(String::new(), |&id| it.reservations.get(id)))),
     field("H timestamp", "TIMESTAMP", 0, Shared(|it| format_instant(node_state::reason_author(it.node).map(|(_, at)| at), "Unknown"))),
     field("f features", "AVAIL_FEATURES", 0, Shared(|it| features(it.node))),
     field("b features_act", "ACTIVE_FEATURES", 0, Shared(|it| features(it.node))),
@@ -171,6 +173,9 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     let lists = |name, has: &dyn Fn(&str) -> bool| {
         get(name).is_none_or(|it| it.list().any(|one| has(&one.to_lowercase())))
     };
+    let is_any_reserved = nodes.iter().any(|node| !node.reservations.is_empty());
+    let reservations =
+        &ReservationNames::fetch(client, is_any_reserved.then(jiff::Timestamp::now)).await?;
     let mut members = Vec::new();
     for (name, partition) in &view.rules.partitions {
         members.extend(
@@ -178,6 +183,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
                 name,
                 partition,
                 node,
+                reservations,
             }),
         );
     }

@@ -49,7 +49,7 @@ fn array_task_id(job: &JobRow) -> Value {
 }
 
 fn reservation(job: &JobRow) -> Value {
-    json!(job.requested.reservation.map_or(String::new(), |id| id.to_string()))
+    json!(job.reservation.as_deref().unwrap_or_default())
 }
 
 fn errors_path(job: &JobRow) -> Value {
@@ -103,7 +103,7 @@ pub(crate) fn queued(job: &JobRow, owners: &mut Owners) -> Value {
         ("memory_per_cpu", mebibytes(wanted.memory_per_cpu_bytes)),
         ("memory_per_node", memory_per_node(job)),
         ("name", json!(job.name)),
-        ("node_count", number(Some(wanted.nodes))),
+        ("node_count", number(Some(job.node_count))),
         ("nodes", json!(job.node_list())),
         ("partition", json!(job.partition)),
         ("priority", number(job.priority())),

@@ -9,17 +9,17 @@ use anthill_slurm::time::{format_instant, long_time};
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
-use crate::job_row::non_empty_or;
+use crate::args::reservation_names;
 
 fn record(reservation: &ReservationView) -> Vec<String> {
-    let ReservationView { id, name, holder, users, group, from, until, allocation, .. } =
-        reservation;
+    let ReservationView { id, holder, users, group, from, until, allocation, .. } = reservation;
     let cpus: u64 = allocation.iter().map(|share| u64::from(share.cpus)).sum();
     let guests = users.iter().filter(|user| *user != holder);
     let users: Vec<&str> = [holder].into_iter().chain(guests).map(String::as_str).collect();
     vec![
         format!(
-            "ReservationName={id} StartTime={} EndTime={} Duration={}",
+            "ReservationName={} StartTime={} EndTime={} Duration={}",
+            reservation_names::name(reservation),
             format_instant(Some(*from), ""),
             format_instant(Some(*until), ""),
             long_time(until.duration_since(*from).as_secs().unsigned_abs())
@@ -37,7 +37,7 @@ fn record(reservation: &ReservationView) -> Vec<String> {
             group.as_deref().unwrap_or("(null)"),
             if reservation.state == ReservationState::Active { "ACTIVE" } else { "INACTIVE" }
         ),
-        format!("Comment={}", non_empty_or(name, "(null)")),
+        format!("Id={id}"),
     ]
 }
 
@@ -48,8 +48,7 @@ pub(super) async fn records(client: &Client, named: Option<&str>) -> Result<Vec<
         settings.policy.scheduler != SchedulerMode::Slurm,
         "Slurm runs this cluster's jobs, so ask Slurm's own scontrol for its reservations"
     );
-    let period = Timestamp::now()..Timestamp::MAX;
-    let all: Vec<ReservationView> = client.request(Request::Reservations(period)).await?;
+    let all = reservation_names::list(client, Timestamp::now()).await?;
     let is_meant = |one: &&ReservationView| {
         !one.state.is_over() && named.is_none_or(|it| it == one.name || it == one.id.to_string())
     };

@@ -80,8 +80,8 @@ fn job(job: &JobRow) -> Vec<String> {
         format!(
             "NumNodes={} NumCPUs={} NumTasks={} CPUs/Task={}",
             match wanted.max_nodes.filter(|_| job.nodes.is_empty()) {
-                Some(most) => format!("{}-{most}", wanted.nodes),
-                None => wanted.nodes.to_string(),
+                Some(most) => format!("{}-{most}", job.node_count),
+                None => job.node_count.to_string(),
             },
             job.cpus(),
             wanted.tasks,

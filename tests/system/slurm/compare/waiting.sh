@@ -1,0 +1,24 @@
+# shellcheck shell=bash disable=SC2016,SC2154
+echo "== the nodes that a waiting job needs"
+for size in -n4 -n5 '-n2 -c3' '-n3 -c2' '-N2 -n2'; do
+    # shellcheck disable=SC2086
+    submit -H $size --wrap true
+    try squeue -h -j "$id" -o %D
+    try scancel "$id"
+done
+
+echo "== a reservation's name"
+start=$(date -d tomorrow +%FT21:00)
+if is_slurm; then
+    scontrol create reservation ReservationName=course "StartTime=$start" Duration=30 Nodes=n2 Users=root
+else
+    anthill reserve --name course --at "$start" --for 30m --on n2
+fi >booked 2>>errors
+try sh -c 'scontrol show reservation course | grep -o "ReservationName=[^ ]*"'
+try sbatch --reservation nowhere --wrap true
+submit --reservation course -t 5 --wrap true
+try squeue -h -j "$id" -o %v
+try scancel "$id"
+await "$id" CANCELLED
+try sacct -nXP -j "$id" -o state
+if is_slurm; then scontrol delete ReservationName=course; else anthill reservation release "$(<booked)"; fi >/dev/null 2>>errors
