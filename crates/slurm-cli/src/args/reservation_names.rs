@@ -6,16 +6,20 @@ use anthill_client::client::Client;
 use anthill_protocol::JobId;
 use anthill_protocol::reservation::ReservationView;
 use anthill_protocol::rpc::request::Request;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 
 use super::getopt::ParsedOption;
 use crate::cluster::current_user_name;
 
-/// Returns a reservation's name, or its id if it has no name or one that would be read as an id.
+/// The names of reservations that were booked without one.
+const DEFAULT_NAMES: [&str; 2] = ["reservation", "maintenance"];
+
+/// Returns a reservation's name, or its id if the name is a default or would be read as an id.
 pub(crate) fn name(reservation: &ReservationView) -> String {
     let ReservationView { id, name, .. } = reservation;
-    let is_usable = !name.is_empty() && JobId::parse_reservation(name).is_err();
+    let is_usable =
+        !DEFAULT_NAMES.contains(&name.as_str()) && JobId::parse_reservation(name).is_err();
     if is_usable { name.clone() } else { id.to_string() }
 }
 
@@ -57,7 +61,7 @@ pub(crate) async fn resolve(client: &Client, option: &ParsedOption) -> Result<Jo
     if named.iter().any(is_own) {
         named.retain(is_own);
     }
-    let first = named.first().ok_or_else(|| option.error("no reservation has this name"))?;
+    let first = named.first().with_context(|| option.message("no reservation has this name"))?;
     let series = |one: &ReservationView| one.series.unwrap_or(one.id);
     match named.iter().find(|one| series(one) != series(first)) {
         Some(other) => Err(option
