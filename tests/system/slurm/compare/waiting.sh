@@ -1,6 +1,9 @@
 # shellcheck shell=bash disable=SC2016,SC2154
 echo "== the nodes that a waiting job needs"
-for size in -n4 -n5 '-n2 -c3' '-n3 -c2' '-N2 -n2'; do
+sizes=(-n4 -n5 '-n2 -c3' '-n4 -c2' '-N2 -n2')
+# Slurm 24.11 rounds this estimate down to one node, which cannot hold the tasks. 22.05 rounds it up.
+since 24.11 || sizes+=('-n3 -c2')
+for size in "${sizes[@]}"; do
     # shellcheck disable=SC2086
     submit -H $size --wrap true
     try squeue -h -j "$id" -o %D
