@@ -167,16 +167,6 @@ impl JobRow {
         job_state::name_and_code(self.state).0.into()
     }
 
-    /// Returns the state as `sacct` prints it, with the uid of the user who cancelled the job.
-    pub(super) fn accounted_state(&self) -> String {
-        let reason = self.reason.as_deref().filter(|_| self.state == JobState::Cancelled);
-        let name = reason.and_then(|reason| reason.strip_prefix("cancelled by "));
-        match name.and_then(|name| User::from_name(name).ok().flatten()) {
-            Some(user) => format!("{} by {}", self.state_name(), user.uid),
-            None => self.state_name(),
-        }
-    }
-
     pub(super) fn reason_name(&self) -> String {
         match (self.waits_for, self.state) {
             (Some(PendingReason::Resources), _) => "Resources",

@@ -147,8 +147,7 @@ try squeue -h -j "$held" -o %i
 try scancel "$held" "$dependent" "$late"
 try scancel --name sleeper
 await "$running" CANCELLED
-try sacct -nXP -j "$running" -o exitcode,state
-try sacct -nX -j "$running" -o state
+try sh -c 'sacct -nXP -j "$0" -o exitcode,state | cut -d" " -f1' "$running"
 
 echo "== the environment, files and signals"
 mkdir below

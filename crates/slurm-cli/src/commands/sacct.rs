@@ -74,7 +74,7 @@ impl Row {
     }
 
     fn state(&self) -> String {
-        self.step.as_ref().map_or_else(|| self.job.accounted_state(), |step| step.state_name())
+        self.step.as_ref().map_or_else(|| self.job.state_name(), |step| step.state_name())
     }
 
     fn exit(&self) -> String {

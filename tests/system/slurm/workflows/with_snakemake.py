@@ -1,13 +1,10 @@
 """Runs a Snakemake workflow of two counts and their sum, a rule that fails, and a rule that is cancelled."""
 
 import csv
-import signal
 import subprocess
 import time
 from pathlib import Path
 
-# A shell that starts this script in the background leaves SIGINT ignored, which Snakemake would inherit.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 Path("Snakefile").write_text("""
 rule all:
     input: "sum", "broken", "endless"
@@ -31,23 +28,17 @@ options = "--executor slurm --jobs 8 --keep-going --slurm-init-seconds-before-st
 options += " --slurm-efficiency-report"
 with open("snakemake.log", "w") as log:
     snakemake = subprocess.Popen(["snakemake", *options.split()], stderr=log)
-
-
-def has_only_endless_left():
-    said = Path("snakemake.log").read_text()
-    return Path("started").exists() and "SLURM status is: 'FAILED'" in said and "(Rule: sum)" in said
-
-
-while not has_only_endless_left() and snakemake.poll() is None:
+started = Path("started")
+while not (started.exists() and started.read_text()) and snakemake.poll() is None:
     time.sleep(0.1)
-# An interrupted Snakemake runs scancel itself. Its Slurm plugin does not recognise the state
-# "CANCELLED by UID", and so would wait for ever for a job that was cancelled by hand.
-snakemake.send_signal(signal.SIGINT)
+if started.exists():
+    subprocess.run(["scancel", started.read_text().strip()], check=True)
 status, said = snakemake.wait(), Path("snakemake.log").read_text()
 print(said)
 assert status == 1
 assert Path("sum").read_text() == "7\n"
 assert "SLURM status is: 'FAILED'" in said
+assert "SLURM status is: 'CANCELLED'" in said
 with next(Path().glob("efficiency_report_*.csv")).open() as report:
     rows = list(csv.DictReader(report))
 counts = [row for row in rows if "count" in row["RuleName"]]

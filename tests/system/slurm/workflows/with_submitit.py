@@ -45,5 +45,5 @@ assert [job.result() for job in squares] == [4, 9, 16]
 assert wide.results() == [(rank, 2, ["node-1", "node-2"]) for rank in (0, 1)]
 assert "ZeroDivisionError" in str(broken.exception())
 assert resumable.result() == "1"
-for job, state in [(squares[2], "COMPLETED"), (broken, "FAILED"), (cancelled, f"CANCELLED by {os.getuid()}")]:
+for job, state in [(squares[2], "COMPLETED"), (broken, "FAILED"), (cancelled, "CANCELLED")]:
     until(lambda job=job, state=state: job.get_info(mode="force").get("State") == state)
