@@ -21,9 +21,8 @@ settings reaction-cap --nodes 2
 admin add nobody
 plugin add seen.rhai
 plugin add site_note.rhai
-plugin add hot-node
-silence add --plugin hot-node --for 1d
-reserve --at +2d --for 1h --name weekly --repeat weekly --times 3 --on n2
+silence add --on n3 --for 1d
+reserve --at +2d --for 1h --name weekly --repeat weekly --times 3 --on n3
 import sacct sacct.txt";
 
 const REACTION: &str =
