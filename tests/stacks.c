@@ -19,8 +19,6 @@
     for (double until = cpu_seconds() + (seconds); cpu_seconds() < until;) \
         for (volatile int n = 0; n < 100000; n++)
 
-/* Reading CLOCK_THREAD_CPUTIME_ID instead would make the kernel end an expired time slice there. On
- * a busy machine, the thread would then often be found waiting in that call. */
 static double cpu_seconds(void) {
     struct rusage used;
     getrusage(RUSAGE_THREAD, &used);

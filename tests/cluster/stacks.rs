@@ -62,18 +62,25 @@ fn assert_share(report: &Value, function: &str, expected: f64) {
 /// Checks the profile of a job that ran `program solve`.
 #[track_caller]
 pub(crate) fn assert_solve_is_profiled(cluster: &Cluster, id: &str) {
+    assert_solve_has_shares(cluster, id, "self_fraction");
+}
+
+#[track_caller]
+fn assert_solve_has_shares(cluster: &Cluster, id: &str, fraction: &str) {
     let report = profile(cluster, id, &[]);
     for (name, share) in [("inlined_kernel", 0.75), ("light", 0.25)] {
         let function = named(&report["functions"], name);
-        assert_close(&function["self_fraction"], share, 0.15, &report);
+        assert_close(&function[fraction], share, 0.15, &report);
         let marker = format!("the line of {name}");
         let line = SOURCE.lines().position(|line| line.contains(&marker)).unwrap() + 1;
         assert_eq!(json!([function["module"], function["line"]]), json!(["program", line]));
         assert!(function["file"].as_str().unwrap().ends_with("stacks.c"), "{function}");
     }
     let stacks = cluster.folded_stacks(id);
-    let (frames, _) = stacks.iter().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
-    assert_eq!(frames, &["program", "main", "solve", "heavy", "inlined_kernel"]);
+    let expected = ["program", "main", "solve", "heavy", "inlined_kernel"];
+    let (heaviest, _) = stacks.iter().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
+    assert_eq!(heaviest[..heaviest.len().min(expected.len())], expected);
+    assert!(stacks.iter().any(|(frames, _)| *frames == expected), "{stacks:?}");
 }
 
 #[test]
@@ -89,7 +96,10 @@ fn functions_are_found_where_perf_event_open_is_forbidden() {
     let mut up = cluster.in_scratch(&WORKLOAD);
     up.args(["without-perf", &Cluster::binary(), "up", "--detach", "--port", "0"]);
     succeeded(up.output().unwrap());
-    assert_solve_is_profiled(&cluster, &run(&cluster, &[], "exec ./program solve 2"));
+    // A thread that shares its CPU tends to lose it at the end of a system call, and ptrace then finds
+    // it there. So the functions' shares are right only together with their callees.
+    let id = run(&cluster, &[], "exec ./program solve 2");
+    assert_solve_has_shares(&cluster, &id, "total_fraction");
 }
 
 #[test]
