@@ -23,6 +23,12 @@ use tokio::time::{Instant, sleep_until};
 use super::Mesh;
 
 const ANNOUNCE_INTERVAL: Duration = Duration::from_secs(1);
+/// After this long without a datagram, gossip counts no collector as alive.
+///
+/// When foca rejoins as a later incarnation, it keeps its members but stops probing them until it
+/// receives a datagram. If all the survivors rejoined at once and their first datagrams were lost,
+/// a dead collector would otherwise stay alive for ever.
+const MAX_SILENCE: Duration = Duration::from_secs(5);
 /// Datagrams beyond this many are dropped, which is safe because gossip is repeated.
 const INBOX_CAPACITY: usize = 256;
 
@@ -102,6 +108,7 @@ impl Mesh {
         let mut arrivals = self.gossip.arrivals.lock().await;
         let mut timers = BTreeMap::new();
         let mut announce_at = Instant::now();
+        let mut heard_at = Instant::now();
         // A tie-breaker, so that timers that are due together fire in the order that they were set.
         let mut serial = 0_u64;
         loop {
@@ -110,6 +117,7 @@ impl Mesh {
             tokio::select! {
                 biased;
                 Some(datagram) = arrivals.recv() => {
+                    heard_at = Instant::now();
                     outcomes.push(foca.handle_data(&datagram, &mut effects));
                 }
                 () = sleep_until(next) => {}
@@ -141,7 +149,8 @@ impl Mesh {
                 tracing::debug!(?news, "gossip");
             }
             let up = foca.iter_members().map(|member| member.id().name.clone());
-            *self.gossip.up.lock() = up.collect();
+            let is_current = heard_at.elapsed() <= MAX_SILENCE;
+            *self.gossip.up.lock() = up.filter(|_| is_current).collect();
         }
     }
 }
