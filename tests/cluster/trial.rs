@@ -10,7 +10,7 @@ use anthill_test_support::harness::{
     Cluster, eventually, let_seconds_pass, named, now, seconds_within, text,
 };
 use anthill_test_support::namespaces::Network;
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub(crate) const COLLECTORS: [&str; 3] = ["c1", "c2", "c3"];
 pub(crate) const NODES: [&str; 4] = ["n1", "n2", "n3", "n4"];
@@ -52,6 +52,15 @@ fn keep_submitting(
         let_seconds_pass(1.5);
     }
     outcomes
+}
+
+/// Lists all jobs, without their links, which lead to the collector that answers.
+fn listed_jobs(machine: &Cluster) -> Value {
+    let mut jobs = machine.json(&["jobs", "--all"]);
+    for job in jobs.as_array_mut().unwrap() {
+        job["url"].take();
+    }
+    jobs
 }
 
 pub(crate) struct Trial {
@@ -175,7 +184,7 @@ impl Trial {
             // The JSON leaves out the jobs' findings. A collector may make those at any time, and
             // cannot pass them on once it is cut off.
             eventually("every collector lists the same jobs", || {
-                let lists = COLLECTORS.map(|collector| site.on(collector).json(&["jobs", "--all"]));
+                let lists = COLLECTORS.map(|collector| listed_jobs(&site.on(collector)));
                 lists.iter().all(|list| *list == lists[0])
             });
             self.long_jobs

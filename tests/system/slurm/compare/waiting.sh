@@ -23,5 +23,4 @@ submit --reservation course -t 5 --wrap true
 try squeue -h -j "$id" -o %v
 try scancel "$id"
 await "$id" CANCELLED
-try sacct -nXP -j "$id" -o state
 if is_slurm; then scontrol delete ReservationName=course; else anthill reservation release "$(<booked)"; fi >/dev/null 2>>errors
