@@ -203,6 +203,7 @@ fn a_job_keeps_its_length_and_series_when_its_clock_is_set_and_is_not_charged_on
     let preload = format!("LD_PRELOAD={}", cluster.path("skew.so").display());
     site.launchers.insert("n1".into(), vec!["env".into(), preload]);
     site.add("n1", "c1", &[]);
+    site.await_health();
     let sampled = |id: &str| {
         let points = cluster.points(&["memory_used_bytes", "--job", id]).into_iter();
         Vec::from_iter(points.filter_map(|(second, bytes)| bytes.and(Some(second))))
