@@ -192,7 +192,7 @@ fn a_jobs_lists_of_nodes_may_have_256_kib() {
     let cluster = Cluster::start();
     // Each of these names takes 8 bytes with its separator, and `longer00` takes 9.
     let submit = |last| {
-        let sbatch = format!("sbatch --hold --exclude 'n[100001-132767],{last}' --wrap true");
+        let sbatch = format!("sbatch --hold --nodelist 'n[100001-132767],{last}' --wrap true");
         cluster.slurm_shell(&sbatch).output().unwrap()
     };
     // A list within the limit gets as far as the check of its names.
